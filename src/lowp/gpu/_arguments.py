@@ -1,0 +1,150 @@
+"""What a legal product is on the GPU. The rules for 8-bit operands are the CPU's, less two output stages."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowp._checks import INT16, as_array, check_dtype, check_finite, check_integers
+from lowp._problem import Problem, Sizes, Spec, check_depth, check_matmul, check_output, check_weights, product_sizes
+from lowp._stages import RAW_SUMS, Dequantize, FloatScale
+from lowp.gpu._array import CAST_HINT, OPERAND_DTYPES, DeviceArray
+
+Operand = np.ndarray | DeviceArray
+
+
+class Options(NamedTuple):
+    """The keywords of `matmul`, as given."""
+
+    alpha: Any
+    beta: Any
+    c: Operand | Spec | None
+    a_zero_point: Any
+    b_zero_point: Any
+    bias: Any
+    output: Any
+
+
+class FloatProblem(NamedTuple):
+    """A checked `alpha * a @ b + beta * c`."""
+
+    sizes: Sizes
+    dtype: np.dtype
+    alpha: float
+    beta: float
+    c_shape: tuple[int, ...] | None  # as a stack of matrices; None when c is not read
+
+
+def as_operand(name: str, value: Any) -> Operand:
+    """`value` as an array, without copying one that is on the device back."""
+    if isinstance(value, Spec):
+        raise TypeError(f"{name} must be an array, not {value}; only explain takes a Spec")
+    return value if isinstance(value, DeviceArray) else as_array(name, value)
+
+
+def _check_factor(name: str, value: Any) -> float:
+    factor = check_finite(name, value)
+    if factor.size != 1:
+        raise ValueError(f"{name} must be one number, not an array of shape {factor.shape}")
+    return factor.item()
+
+
+def _refuse_options(given: dict[str, bool], options: Options, meant_for: str, b_dtype: np.dtype, fix: str) -> None:
+    for name in filter(given.get, given):
+        value = getattr(options, name)
+        shown = f"of shape {value.shape}" if getattr(value, "shape", ()) else f"= {reprlib.repr(value)}"
+        raise ValueError(f"{name} {shown} is for {meant_for} operands, but b is {b_dtype}; {fix}")
+
+
+def check_float_options(options: Options, dtype: np.dtype) -> tuple[float, float]:
+    """Returns alpha and beta."""
+    given = {
+        "a_zero_point": bool(np.any(options.a_zero_point)),
+        "b_zero_point": bool(np.any(options.b_zero_point)),
+        "bias": options.bias is not None,
+        "output": options.output is not RAW_SUMS,
+    }
+    _refuse_options(given, options, "8-bit", dtype, "floats take alpha, beta and c")
+    alpha, beta = _check_factor("alpha", options.alpha), _check_factor("beta", options.beta)
+    if beta:
+        if options.c is None:
+            raise ValueError(f"beta is {options.beta}, but there is no c for it to scale; pass c, or leave beta at 0")
+        check_dtype("c", options.c.dtype, [dtype], "; cast it to the operands' dtype with .astype")
+    return alpha, beta
+
+
+def check_integer_options(options: Options, dtype: np.dtype) -> None:
+    given = {
+        "alpha": _check_factor("alpha", options.alpha) != 1,
+        "beta": _check_factor("beta", options.beta) != 0,
+        "c": options.c is not None,
+    }
+    _refuse_options(given, options, "float", dtype, "8-bit operands take zero points, bias and output")
+    if isinstance(options.output, FloatScale | Dequantize):
+        raise ValueError(
+            f"output={type(options.output).__name__} cannot be exact on the GPU, since WGSL does not fix how floats "
+            "round; use Accumulator, FixedPoint or IntegerScale, or lowp.matmul on the CPU"
+        )
+
+
+def _c_as_matrices(c_shape: tuple[int, ...], sizes: Sizes, a_ndim: int, b_ndim: int) -> tuple[int, ...]:
+    """`c_shape` with the axes that a 1-D operand leaves out of the result."""
+    shape = [1] * (len(sizes.shape) - len(c_shape)) + list(c_shape)
+    if len(shape) > len(sizes.shape) or any(
+        size not in (1, full) for size, full in zip(shape, sizes.shape, strict=True)
+    ):
+        raise ValueError(f"c must have the result's shape {sizes.shape}, or one that broadcasts to it, not {c_shape}")
+    if b_ndim == 1:
+        shape.append(1)
+    if a_ndim == 1:
+        shape.insert(len(shape) - 1, 1)
+    return tuple(shape)
+
+
+def check_b_dtype(b: Operand | Spec) -> np.dtype:
+    return check_dtype("b", b.dtype, OPERAND_DTYPES, CAST_HINT)
+
+
+def check_arguments(a: Operand | Spec, b: Operand | Spec, options: Options) -> FloatProblem | Problem:
+    a_dtype, b_dtype = check_dtype("a", a.dtype, OPERAND_DTYPES, CAST_HINT), check_b_dtype(b)
+    if a_dtype != b_dtype and "f" in (a_dtype.kind, b_dtype.kind):
+        raise TypeError(
+            f"a is {a_dtype} and b is {b_dtype}, but both must be float16, both float32 or both 8-bit; "
+            "cast one with .astype"
+        )
+    if b_dtype.kind != "f":
+        check_integer_options(options, b_dtype)
+        specs = Spec(a.shape, a_dtype), Spec(b.shape, b_dtype)
+        return check_matmul(*specs, options.a_zero_point, options.b_zero_point, options.bias, options.output)
+    alpha, beta = check_float_options(options, b_dtype)
+    sizes = product_sizes(a.shape, b.shape)
+    c = options.c if beta else None
+    c_shape = None if c is None else _c_as_matrices(c.shape, sizes, len(a.shape), len(b.shape))
+    return FloatProblem(sizes, b_dtype, alpha, beta, c_shape)
+
+
+def check_layer_options(b: Operand, options: Options) -> Options:
+    """Checks all that does not depend on `a`. The options returned share no integers with the caller."""
+    dtype = check_b_dtype(b)
+    if b.ndim != 2:
+        raise ValueError(f"b must be 2-D to be prepared, not of shape {b.shape}; prepare each matrix on its own")
+    check_depth("b", b.shape[0])
+    if dtype.kind == "f":
+        alpha, beta = check_float_options(options, dtype)
+        c = options.c if beta else None
+        if c is not None and c.shape[-1:] not in ((), (1,), b.shape[1:]):
+            raise ValueError(f"c must have 1 or {b.shape[1]} columns, as b does, but has shape {c.shape}")
+        return Options(alpha, beta, c, a_zero_point=0, b_zero_point=0, bias=None, output=RAW_SUMS)
+    check_integer_options(options, dtype)
+    weights = check_weights(Spec(b.shape, dtype), options.b_zero_point, options.bias)
+    return Options(
+        alpha=1.0,
+        beta=0.0,
+        c=None,
+        a_zero_point=check_integers("a_zero_point", options.a_zero_point, INT16).values,
+        b_zero_point=weights.zero_point.values,
+        bias=weights.bias.values if weights.bias else None,
+        output=check_output(options.output, b.shape[1]),
+    )
