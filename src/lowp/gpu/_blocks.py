@@ -59,9 +59,10 @@ def merge_axes(box: tuple[int, ...], views: Mapping[str, View]) -> tuple[tuple[i
     """The same product with few batch axes, the longest last. Where B is shared, the batch becomes more rows."""
     axes = [(size, [view.strides[axis] for view in views.values()]) for axis, size in enumerate(box)]
     merged = [axes[M]]
-    for size, strides in reversed(axes[:M]):
-        inner_size, inner_strides = merged[-1]
-        if inner_size == 1:
+    for axis in reversed(range(len(box) - 3)):
+        (size, strides), (inner_size, inner_strides) = axes[axis], merged[-1]
+        # An axis of size 1 can give up its place, except that the rows of a tile must share one B.
+        if inner_size == 1 and (len(merged) > 1 or views["b"].strides[axis] == 0):
             merged[-1] = size, strides
         elif size == 1 or strides == [stride * inner_size for stride in inner_strides]:
             merged[-1] = size * inner_size, inner_strides
