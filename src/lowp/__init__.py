@@ -1,8 +1,46 @@
 """Exact low-precision matrix multiplication."""
 
+import importlib as _importlib
+from types import ModuleType as _Module
+
+from lowp._conv import conv2d, prepare_conv2d
+from lowp._cpu.isa import kernels
+from lowp._cpu.threads import get_num_threads, set_num_threads
+from lowp._dense import Dense
+from lowp._layer import prepare
+from lowp._matmul import explain, matmul
 from lowp._problem import Spec
+from lowp._quantize import quantize
 from lowp._stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
+from lowp._steps import column_sums, requantize, row_sums
 
 __version__ = "0.1.0"
 
-__all__ = ["Accumulator", "Dequantize", "FixedPoint", "FloatScale", "IntegerScale", "Spec"]
+__all__ = [
+    "Accumulator",
+    "Dense",
+    "Dequantize",
+    "FixedPoint",
+    "FloatScale",
+    "IntegerScale",
+    "Spec",
+    "column_sums",
+    "conv2d",
+    "explain",
+    "get_num_threads",
+    "kernels",
+    "matmul",
+    "prepare",
+    "prepare_conv2d",
+    "quantize",
+    "requantize",
+    "row_sums",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> _Module:
+    """The optional parts import their libraries only when they are first used."""
+    if name in ("gpu", "onnx", "torch"):
+        return _importlib.import_module(f"lowp.{name}")
+    raise AttributeError(f"module 'lowp' has no attribute {name!r}")

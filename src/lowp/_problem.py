@@ -114,15 +114,15 @@ def check_depth(name: str, depth: int) -> None:
         raise ValueError(f"{name} has a depth K of {depth}, past the limit of {MAX_DEPTH}; split it and add the parts")
 
 
-def _check_has_axes(name: str, shape: tuple[int, ...]) -> None:
+def check_has_axes(name: str, shape: tuple[int, ...]) -> None:
     if not shape:
         raise ValueError(f"{name} must have at least one dimension, but is a scalar; reshape it to (1,) or (1, 1)")
 
 
 def product_sizes(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Sizes:
     """The sizes of `a @ b`, by the rules of np.matmul."""
-    _check_has_axes("a", a_shape)
-    _check_has_axes("b", b_shape)
+    check_has_axes("a", a_shape)
+    check_has_axes("b", b_shape)
     rows, k = a_shape[-2:-1], a_shape[-1]
     depth, *columns = b_shape[-2:]
     if k != depth:
@@ -141,7 +141,7 @@ def product_sizes(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Sizes:
     return Sizes(batch, math.prod(rows), k, math.prod(columns), (*batch, *rows, *columns))
 
 
-def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
@@ -152,7 +152,7 @@ def along_rows(name: str, values: np.ndarray, sizes: Sizes) -> np.ndarray:
         return values.reshape(())
     shaped = values[:, None] if values.ndim == 1 else values
     full = (*sizes.batch, sizes.m, 1)
-    if not _broadcasts_to(shaped.shape, full):
+    if not broadcasts_to(shaped.shape, full):
         raise ValueError(f"{name} must be a scalar or one per row, shape ({sizes.m},) or {full}, not {values.shape}")
     return shaped
 
@@ -163,7 +163,7 @@ def along_columns(name: str, values: np.ndarray, batch: tuple[int, ...], n: int)
         return values.reshape(())
     shaped = values[None] if values.ndim == 1 else values
     full = (*batch, 1, n)
-    if not _broadcasts_to(shaped.shape, full):
+    if not broadcasts_to(shaped.shape, full):
         raise ValueError(f"{name} must be a scalar or one per column, shape ({n},) or {full}, not {values.shape}")
     return shaped
 
@@ -203,7 +203,7 @@ def check_row_scale(row_scale: Any, output: Stage, sizes: Sizes) -> np.ndarray |
 
 def check_weights(b: np.ndarray | Spec, b_zero_point: Any, bias: Any, batch: tuple[int, ...] = ()) -> Weights:
     dtype = check_eight_bit("b", b.dtype)
-    _check_has_axes("b", b.shape)
+    check_has_axes("b", b.shape)
     depth, *columns = b.shape[-2:]
     check_depth("b", depth)
     n = math.prod(columns)

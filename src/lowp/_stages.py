@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 _CODES = (*EIGHT_BIT, np.dtype(np.int16))
+SUM_DTYPES = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64))
 _MULTIPLIERS = (0, 2**31 - 1)
 
 
@@ -151,7 +152,7 @@ class Accumulator(Stage):
     dtype: Any = np.int32
 
     def __post_init__(self) -> None:
-        self._set(dtype=check_dtype("dtype", self.dtype, [np.dtype(name) for name in ("int32", "uint32", "int64")]))
+        self._set(dtype=check_dtype("dtype", self.dtype, SUM_DTYPES))
 
     def reference(self, acc: ArrayLike) -> np.ndarray:
         return self._checked_sums(acc).astype(self.dtype)
@@ -317,7 +318,7 @@ class Dequantize(Stage):
             y = self._checked_sums(acc).astype(np.float32) * (along_rows * np.float32(self.scale))
             if self.float_bias is not None:
                 y = y + np.float32(self.float_bias)
-        return np.clip(y, *np.float32(self._real_limits))
+        return np.clip(y, *np.array(self._real_limits, np.float32))
 
 
 STAGES = (Accumulator, FixedPoint, IntegerScale, FloatScale, Dequantize)

@@ -1,0 +1,1 @@
+"""The CPU back end: plans, generated kernels, and the threads that run them."""

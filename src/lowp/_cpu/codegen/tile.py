@@ -1,0 +1,60 @@
+"""The loop over depth that every instruction set shares, and the stage-free tiles of every size."""
+
+from __future__ import annotations
+
+from lowp._cpu.ir import I64, PTR, Function, Module, Value
+from lowp._cpu.isa import Isa
+from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Tile
+
+# start values and their stride, A and its stride, B and its strip stride, padded depth, target, rows, strips
+_PARAMETERS = [PTR, I64, PTR, I64, PTR, I64, I64, PTR, I64, I64]
+_CHAINS_TO_HIDE_LATENCY = 8
+
+
+def multiply(code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, start_stride: Value) -> list[Value]:
+    """The start values plus a tile's products. `depth` is padded, and the strips begin at their headers."""
+
+    def advance(sums: list, k: Value) -> None:
+        a = tile.a + k * (isa.arranged_value_bytes * isa.row_group if isa.arranges_a else 1)
+        strips = [strip + STRIP_HEADER_BYTES + k * isa.strip_columns for strip in tile.strips]
+        updated = isa.step(code, Tile(a, tile.a_stride, tile.rows, strips), [total.get() for total in sums])
+        for total, value in zip(sums, updated, strict=True):
+            total.set(value)
+
+    columns = len(tile.strips) * isa.strip_columns
+    sums = [code.variable(value) for value in isa.load_sums(code, start, start_stride, tile.rows, columns)]
+    if tile.rows > 1 or not 0 < len(sums) < _CHAINS_TO_HIDE_LATENCY:
+        with code.loop(0, depth, isa.depth_step) as k:
+            advance(sums, k)
+        return [total.get() for total in sums]
+
+    # One row has too few sums to keep the multipliers busy, so odd steps go to a second set.
+    others = [code.variable(0, total.type) for total in sums]
+    paired = depth & -2 * isa.depth_step
+    with code.loop(0, paired, 2 * isa.depth_step) as k:
+        advance(sums, k)
+        advance(others, k + isa.depth_step)
+    with code.when(paired < depth):
+        advance(sums, paired)
+    return [total + other for total, other in zip(sums, others, strict=True)]
+
+
+def _tile(module: Module, isa: Isa, rows: int, strips: int) -> Function:
+    code = module.function(f"tile_{rows}x{strips * isa.strip_columns}", _PARAMETERS)
+    start, start_stride, a, a_stride, b, strip_stride, depth, target, _, _ = code.arguments
+    tile = Tile(a, a_stride, rows, [b + strip_stride * strip for strip in range(strips)])
+    sums = multiply(code, isa, tile, depth, start, start_stride)
+    isa.store_sums(code, sums, target, rows, strips * isa.strip_columns)
+    return code
+
+
+def tiles(module: Module, isa: Isa) -> None:
+    """`tile` writes int32 sums to scratch, for up to `tile_rows` rows and `tile_strips` strips."""
+    code = module.function("tile", _PARAMETERS)
+    *_, rows, strips = code.arguments
+    for height in range(isa.row_group, isa.tile_rows + 1, isa.row_group):
+        with code.when(rows <= height):
+            for width in range(isa.tile_strips, 0, -1):
+                with code.when(strips == width):
+                    code.call(_tile(module, isa, height, width), None, *code.arguments)
+                    code.leave()

@@ -1,0 +1,47 @@
+"""An output stage as kernels see it: the kind of code, and the fields that the code reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowp._cpu.call import Fields
+from lowp._cpu.codegen.stage import StageKind
+from lowp._stages import CodeStage, Dequantize, FixedPoint, FloatScale, IntegerScale, Stage
+
+_NO_ROW_SCALE = np.ones((), np.float32)
+
+
+class Epilogue:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        lowest, highest = stage._sum_limits
+        self.fields = fields = Fields(lowest_sum=lowest, highest_sum=highest)
+        arithmetic = "accumulator"
+        if isinstance(stage, FixedPoint):
+            arithmetic = "single_rounding" if stage.rounding == "single" else "double_rounding"
+            fields.columns("scale", stage.multiplier, np.int32)
+            fields.columns("shift", stage.right_shift, np.int32)
+            fields.set(ties_away=stage.rounding == "double", shifts_left=int(np.any(stage.right_shift < 0)))
+        elif isinstance(stage, IntegerScale):
+            arithmetic = "integer_scale"
+            fields.columns("scale", stage.multiplier, np.int32)
+            fields.columns("shift", stage.right_shift, np.int32)
+            fields.columns("offset_term", stage.offset, np.int32)
+            fields.set(ties_away=stage.rounding == "nearest")
+        elif isinstance(stage, FloatScale):
+            arithmetic = "float32_scale" if stage.rounding == "even" else "float64_scale"
+            fields.columns("scale", stage.scale, np.float32 if stage.rounding == "even" else np.float64)
+        elif isinstance(stage, Dequantize):
+            arithmetic = "dequantize"
+            fields.columns("scale", stage.scale, np.float32)
+            # Adding -0.0 changes no float, not even a zero's sign.
+            fields.columns("offset_term", -0.0 if stage.float_bias is None else stage.float_bias, np.float32)
+            fields.point("row_scale", _NO_ROW_SCALE)
+            low, high = np.array(stage._real_limits, np.float32).view(np.int32).tolist()
+            fields.set(low=low, high=high)
+        if isinstance(stage, CodeStage):
+            flip = 128 if stage.dtype == np.uint8 else 0
+            low, high = stage._code_limits
+            zero_point = getattr(stage, "zero_point", 0)
+            fields.set(zero_point=zero_point - flip, low=low - flip, high=high - flip, unsigned_flip=flip)
+        self.kind = StageKind(arithmetic, stage.dtype.itemsize)

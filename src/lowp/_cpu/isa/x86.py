@@ -1,0 +1,52 @@
+"""Vector steps that all x86 kernels share, at 256 or 512 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowp._cpu.ir import I8, I16, I32, I64, Function, Value
+from lowp._cpu.isa.base import PAST_ANY_CODE, Isa
+
+_CURRENT_ROUNDING = 4
+
+
+class X86(Isa):
+    def _intrinsic(self, name: str) -> str:
+        return f"llvm.x86.avx512.{name}.512" if self.lanes == 16 else f"llvm.x86.avx2.{name}"
+
+    def dot_pairs(self, sums: Value, x: Value, y: Value) -> Value:
+        name = "pmaddw.d" if self.lanes == 16 else "pmadd.wd"
+        return sums + sums.code.call(self._intrinsic(name), sums.type, x, y)
+
+    def multiply_add_bytes(self, sums: Value, x: Value, weights: Value) -> Value:
+        # The upper half of each widened byte is zero, so its pair adds nothing.
+        return self.dot_pairs(sums, x.to(I32, signed=False).view(I16), weights.view(I16))
+
+    def multiply_high(self, x: Value, multiplier: Value) -> Value:
+        # vpmuldq multiplies the even lanes where they lie, so nothing needs widening.
+        x, multiplier = x.view(I64), multiplier.view(I64)
+        even = ((x << 32) >> 32) * ((multiplier << 32) >> 32) + 2**30
+        odd = (x >> 32) * (multiplier >> 32) + 2**30
+        blend = [lane + lane % 2 * self.lanes for lane in range(self.lanes)]
+        return even.shift_in_zeros(31).view(I32).shuffle(blend, (odd + odd).view(I32))
+
+    def round_to_integer(self, x: Value) -> Value:
+        # The conversion turns whatever is too large into the least int32, which suits negative values only.
+        code, x, result = x.code, x.min(PAST_ANY_CODE), I32 * self.lanes
+        if self.lanes == 8:
+            return code.call("llvm.x86.avx.cvt.ps2dq.256", result, x)
+        all_lanes = code.value(0, result), code.value(-1, I16), code.value(_CURRENT_ROUNDING, I32)
+        return code.call(self._intrinsic("mask.cvtps2dq"), result, x, *all_lanes)
+
+    def narrow_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+        code = zero_point.code
+        pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
+        halves = [code.call(self._intrinsic("packssdw"), I16 * (2 * self.lanes), pair[0], pair[-1]) for pair in pairs]
+        halves = [half.intrinsic("sadd.sat", zero_point) for half in halves]
+        packed = code.call(self._intrinsic("packsswb"), I8 * self.vector_bytes, halves[0], halves[-1])
+        # Packs work within 128-bit lanes, which leaves the vectors' groups of four interleaved.
+        order = [4 * group + vector for vector in range(len(vectors)) for group in range(self.lanes // 4)]
+        return packed.view(I32).shuffle(order).view(I8)
+
+    def pause(self, code: Function) -> None:
+        code.call("llvm.x86.sse2.pause", None)

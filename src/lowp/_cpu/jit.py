@@ -1,0 +1,145 @@
+"""From a generator to an address: generate, compile, cache, load. Any machine can do the first two for any other."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from lowp._cpu import cache as disk
+from lowp._cpu import host
+from lowp._cpu.ir import Module
+from lowp._cpu.isa import Isa
+
+Generator = Callable[..., None]
+
+
+class Target(NamedTuple):
+    triple: str
+    tuning: str  # the CPU to schedule for; only the instruction set's own features are ever used
+
+
+class Unit:
+    """A loaded module: `unit["name"]` is a function's address. It is never freed, as threads may be inside it."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._addresses: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> int:
+        if name not in self._addresses:
+            with _lock:
+                self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]
+
+
+_lock = threading.RLock()
+_units: dict[tuple[Hashable, ...], Unit] = {}
+
+
+def _hold_compiler() -> None:
+    _lock.acquire()
+    llvm.ffi.lib._lock.__enter__()  # Numba may be compiling too
+
+
+def _release_compiler() -> None:
+    llvm.ffi.lib._lock.__exit__(None, None, None)
+    _lock.release()
+
+
+# A child forked in the middle of a compile would inherit locks that nobody can release.
+host.around_fork(before=_hold_compiler, after_in_parent=_release_compiler, after_in_child=_release_compiler)
+
+
+@cache
+def _native_target() -> Target:
+    host.check_executable_memory()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    return Target(llvm.get_process_triple(), host.cpu_name())
+
+
+@cache
+def _toolchain() -> str:
+    """All that decides the machine code, beside the generator and its arguments."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return repr(
+        (hashlib.sha256(sources).hexdigest(), llvm.llvm_version_info, _native_target(), sorted(host.features()))
+    )
+
+
+def _machine(isa: Isa, target: Target) -> Any:
+    features = ",".join(f"+{name}" for name in isa.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+
+
+def _optimized(generator: Generator, isa: Isa, variant: tuple[Hashable, ...], target: Target) -> tuple[Any, Any]:
+    module = Module()
+    generator(module, isa, *variant)
+    width = 32 * isa.lanes
+    attributes = (
+        f'nounwind "tune-cpu"="{target.tuning}" "no-stack-arg-probe" '
+        f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    )
+    machine = _machine(isa, target)
+    # A context of its own keeps lowp's types apart from Numba's.
+    parsed = llvm.parse_assembly(module.text(attributes), llvm.create_context())
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    # The generators write their loops as they should run, so variables only need moving into registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return parsed, machine
+
+
+def assembly(generator: Generator, isa: Isa, *variant: Hashable, target: Target | None = None) -> str:
+    """The assembly text of a module, for this machine or for any `target`."""
+    with _lock:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        module, machine = _optimized(generator, isa, variant, target or _native_target())
+        return machine.emit_assembly(module)
+
+
+def load(generator: Generator, isa: Isa, *variant: Hashable) -> Unit:
+    """The module that `generator(module, isa, *variant)` writes, ready to run."""
+    identity = generator, isa, variant
+    if identity not in _units:
+        with _lock:
+            if identity not in _units:
+                _units[identity] = _link(_object_code(generator, isa, variant), isa)
+    return _units[identity]
+
+
+def _object_code(generator: Generator, isa: Isa, variant: tuple[Hashable, ...]) -> bytes:
+    key = repr((generator.__module__, generator.__name__, isa.name, variant, _toolchain()))
+    code = disk.read(key)
+    if code is None:
+        module, machine = _optimized(generator, isa, variant, _native_target())
+        code = machine.emit_object(module)
+        disk.write(key, code)
+    return code
+
+
+def _link(code: bytes, isa: Isa) -> Unit:
+    # An engine owns its target machine, so no two may share one.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa, _native_target()))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    unit = Unit(engine)
+    engine.close = engine.detach  # so that not even interpreter exit frees the code
+    return unit
+
+
+def define_symbol(name: str, address: int) -> None:
+    """Lets generated code call an outside function by `name`."""
+    with _lock:
+        llvm.add_symbol(name, address)
