@@ -143,6 +143,7 @@ def explain(
     details = (
         ("products", f"{shape.matrices} of {shape.m} x {shape.k} x {shape.n}"),
         ("sums", f"{64 if shape.wide else 32}-bit{', checked for overflow' if problem.may_overflow else ''}"),
+        ("b", "read in place" if product.streams_b else "packed block by block"),
         ("blocks", blocks),
     )
     workspace = schedule.workspace_bytes + product.vector_bytes + (result.nbytes if via_temporary else 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lowp._cpu.codegen.depthwise import TILE_PIXELS
 from lowp._cpu.codegen.pack import CHUNK_DEPTH
+from lowp._cpu.codegen.stream import LINES_AT_ONCE
 from lowp._cpu.isa.base import Isa, round_up
 from lowp._cpu.records import Queue, Worker
 from lowp._window import Window
@@ -17,6 +18,7 @@ _TASKS_PER_THREAD = 8  # so that a quick thread can relieve a slow one
 _MOST_PACKED_B_BYTES = 2 << 20
 _MOST_TOTALS_BYTES = 1 << 20
 _MOST_ROWS = 1024
+_MOST_STREAMED_ROWS = 4
 _MOST_PATCH_BYTES = 2 << 20
 
 
@@ -84,6 +86,10 @@ def _tasks(matrices: int, grid: dict[str, int]) -> int:
     return matrices * grid["row_blocks"] * grid["column_blocks"]
 
 
+def _totals(rows: int, columns: int) -> dict[str, int]:
+    return {"totals": 8 * rows * columns, "row_totals": 8 * rows, "column_totals": 8 * columns}
+
+
 class ProductShape(NamedTuple):
     matrices: int
     m: int
@@ -129,9 +135,32 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
     if packs_b:
         regions["packed_b"] = columns // isa.strip_columns * isa.strip_bytes(depth)
     if wide:
-        regions |= {"sums": 8 * rows * columns, "row_totals": 8 * rows, "column_totals": 8 * columns}
+        regions |= _totals(rows, columns)
     if quantizes_a:
         regions |= {"row_zero": 4 * rows, "row_scale": 4 * rows}
+    return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, **regions)
+
+
+def suits_streaming(isa: Isa, shape: ProductShape, transposed: bool) -> bool:
+    """Whether an unprepared B, contiguous along its columns if `transposed` or else its rows, is best left unpacked."""
+    if transposed:
+        return shape.k >= isa.vector_bytes and min(shape.m, shape.n) <= _MOST_STREAMED_ROWS
+    return shape.n >= isa.vector_bytes and shape.m <= _MOST_STREAMED_ROWS
+
+
+def plan_stream(isa: Isa, shape: ProductShape, threads: int) -> Schedule:
+    matrices, m, k, n = shape[:4]
+    depth = slice_depth(k)
+    cycles = matrices * ((m + 1) * k * max(n, 4) // (2 * isa.vector_bytes) + m * (n + 32) + 100)
+    threads = _threads_for(cycles, threads)
+    sharing, stride = parts(threads, max(matrices, 1)), _row_stride(depth + LINES_AT_ONCE)
+    rows = even_part(m, max(16384 // stride, _MOST_STREAMED_ROWS), 1, sharing if m > n else 1)
+    # Long runs of B's rows suit the prefetcher, while the sums must stay in the level 1 cache.
+    columns = even_part(n, 4096 // (rows + 1), isa.vector_bytes, 1 if m > n else sharing)
+    fields = _grid(m, k, n, rows, columns, depth) | {"staged_stride": stride}
+    fields["sums_stride"] = 4 * (columns + isa.vector_bytes)
+    regions = {"staged": (rows + 1) * stride, "row_sums": 4 * rows, "sums": (rows + 1) * fields["sums_stride"]}
+    regions |= _totals(rows, columns)
     return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, **regions)
 
 
@@ -161,7 +190,7 @@ def plan_sums(isa: Isa, matrices: int, m: int, k: int, across: bool, threads: in
         rows = even_part(m, min(16384 // stride, _MOST_ROWS), 1, threads)
     fields = _grid(m, k, 1, rows, 1, depth) | {"staged_stride": stride}
     staged = (depth if across else rows) * stride
-    return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, staged=staged, sums=8 * rows)
+    return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, staged=staged, totals=8 * rows)
 
 
 def suits_depthwise(window: Window) -> bool:
@@ -188,5 +217,5 @@ def plan_depthwise(isa: Isa, window: Window, out_shape: tuple[int, ...], threads
     fields = _grid(out_width, taps, n, pixels, channels, taps)
     fields |= {"block_lines": lines, "line_blocks": parts(out_height, lines)}
     fields |= {"staged_stride": channels, "patch_line_stride": line_stride}
-    regions = {"staged": window.extent(0, lines) * line_stride, "sums": 8 * pixels * channels}
+    regions = {"staged": window.extent(0, lines) * line_stride, "results": 8 * pixels * channels}
     return _schedule(isa, _tasks(images * fields["line_blocks"], fields), threads, cycles, fields, **regions)

@@ -10,7 +10,7 @@ import numpy as np
 from lowp._checks import INT32
 from lowp._cpu import host, jit, threads
 from lowp._cpu.call import Call, Fields, make_call
-from lowp._cpu.codegen.driver import narrow_driver, wide_driver
+from lowp._cpu.codegen.driver import narrow_driver, stream_driver, wide_driver
 from lowp._cpu.codegen.finish import RawSums, finishers
 from lowp._cpu.codegen.pack import packers
 from lowp._cpu.codegen.panel import panels
@@ -19,7 +19,7 @@ from lowp._cpu.codegen.tile import tiles
 from lowp._cpu.epilogue import Epilogue
 from lowp._cpu.isa import Isa
 from lowp._cpu.layout import Layout, Walk, walk
-from lowp._cpu.plan import MAX_SLICE_DEPTH, ProductShape, Schedule, plan_product, slice_depth
+from lowp._cpu.plan import MAX_SLICE_DEPTH, ProductShape, plan_product, plan_stream, slice_depth, suits_streaming
 from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
 from lowp._problem import Problem
 
@@ -99,7 +99,14 @@ class Product:
         k, n = problem.sizes.k, problem.sizes.n
         quantizes_a = operands.a.dtype.kind == "f"
         self.shape = ProductShape(path.matrices, path.m, k, n, operands.b is not None, is_wide(problem), quantizes_a)
-        self.schedule: Schedule = plan_product(isa, self.shape, threads.available(team), host.l2_bytes())
+        b = operands.b
+        self._transposed = b is not None and b.strides[-2] == 1 and (b.column_stride != 1 or n == 1)
+        contiguous = b is not None and (self._transposed or b.column_stride == 1)
+        self.streams_b = contiguous and suits_streaming(isa, self.shape, self._transposed)
+        if self.streams_b:
+            self.schedule = plan_stream(isa, self.shape, threads.available(team))
+        else:
+            self.schedule = plan_product(isa, self.shape, threads.available(team), host.l2_bytes())
 
     @property
     def vector_bytes(self) -> int:
@@ -130,8 +137,7 @@ class Product:
         isa, problem, (a, b, result) = self._isa, self._problem, self._operands
         fields = term_fields(problem, self._path, self._terms, epilogue, flip_shift(problem.a_dtype, isa.a_is_unsigned))
         packing = jit.load(packers, isa)
-        fields.set(copy=packing["copy"], tile=jit.load(tiles, isa)["tile"])
-        fields.set(a_depth_stride=a.column_stride, out_column_stride=result.column_stride)
+        fields.set(copy=packing["copy"], a_depth_stride=a.column_stride, out_column_stride=result.column_stride)
         if reader:
             fields.include(reader)
         elif self.shape.quantizes_a:
@@ -144,10 +150,14 @@ class Product:
         elif b:
             fields.set(pack_b=packing["pack_b"], strip_stride=isa.strip_bytes(slice_depth(self.shape.k)))
             fields.set(b_depth_stride=b.strides[-2], b_column_stride=b.column_stride)
-        if self.shape.wide:
+        if self.shape.wide or self.streams_b:
             fields.set(finish=jit.load(finishers, isa, epilogue.kind, RawSums(64))["finish"], row_totals_step=8)
         else:
             fields.set(panel=jit.load(panels, isa, epilogue.kind)["panel"])
-        task = jit.load(wide_driver if self.shape.wide else narrow_driver, isa)["task"]
+        if self.streams_b:
+            task = jit.load(stream_driver, isa, self._transposed, bool(fields.values["b_flip"]))["task"]
+        else:
+            fields.set(tile=jit.load(tiles, isa)["tile"])
+            task = jit.load(wide_driver if self.shape.wide else narrow_driver, isa)["task"]
         message = problem.output._overflow_message if problem.may_overflow else None
         return make_call(task, self.schedule, fields, out, inputs, overflow_message=message, team=self._team)

@@ -47,6 +47,10 @@ class Record:
     def address(self, name: str) -> Value:
         return self.pointer + self.offset(name)
 
+    def set(self, **values: Operand) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
     def __getattr__(self, name: str) -> Value:
         return self.address(name).load(self._fields[name][1], self._constant)
 
@@ -257,7 +261,10 @@ class Job(Record, constant=True):
     row_scale_at: Integer
     row_totals_at: Integer
     column_totals_at: Integer
+    totals_at: Integer  # the block's int64 sums
     sums_at: Integer
+    sums_stride: Integer
+    results_at: Integer
 
     # Functions of other modules
     copy: Pointer

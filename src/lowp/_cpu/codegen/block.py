@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lowp._cpu.ir import I64, Function, Value
+from lowp._cpu.ir import Function, Operand, Value
 from lowp._cpu.records import BatchAxis, Job, Run, Worker
 
 
@@ -28,7 +28,6 @@ class Block:
         self.a, self.b_offset = run.a + offsets["a"], offsets["b"]
         self.out = run.out + offsets["out"] + self.row * job.out_row_stride + self.column * job.out_column_stride
         self.a_key = matrix * job.m + self.row
-        self.b_key = (run.b + self.b_offset + self.column * job.b_column_stride).to(I64)
         for name in ("row_zero", "row_scale", "row_totals"):
             setattr(worker, name, getattr(job, name) + offsets[name] + self.row * getattr(job, f"{name}_step"))
         worker.b_zero, worker.first_column = job.b_zero + offsets["b_zero"], offsets["first_column"]
@@ -48,6 +47,10 @@ class Block:
     def result(self) -> tuple[Value, ...]:
         """The last arguments of `finish`."""
         return self.out, self.rows, self.column, self.columns
+
+    def b_at(self, k: Operand) -> Value:
+        """Where the block's first column of an unprepared B is, at depth `k`."""
+        return self.run.b + self.b_offset + self.job.b_depth_stride * k + self.column * self.job.b_column_stride
 
     def scratch(self, name: str) -> Value:
         return self.worker.pointer + getattr(self.job, f"{name}_at")

@@ -76,7 +76,7 @@ def depthwise(module: Module, isa: Isa, kind: StageKind) -> None:
         index //= blocks
     (channel, x, y), (channels, pixels, lines), run = starts, extents, Run(worker.run)
 
-    patch, results = worker.pointer + job.staged_at, worker.pointer + job.sums_at
+    patch, results = worker.pointer + job.staged_at, worker.pointer + job.results_at
     corner = y * job.stride_down - job.pad_top, x * job.stride_across - job.pad_left
     patch_lines = (lines - 1) * job.stride_down + (job.window_height - 1) * job.dilation_down + 1
     patch_pixels = (pixels - 1) * job.stride_across + (job.window_width - 1) * job.dilation_across + 1

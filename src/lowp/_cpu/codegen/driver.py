@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lowp._cpu.codegen import stream
 from lowp._cpu.codegen.block import Block
 from lowp._cpu.codegen.pack import READ_ROWS, padded_depth
 from lowp._cpu.codegen.sums import sum_run
@@ -10,7 +14,7 @@ from lowp._cpu.isa import Isa
 from lowp._cpu.records import Job
 
 
-def _pack_a(module: Module, isa: Isa) -> Function:
+def _pack_a(module: Module, isa: Isa, arranges: bool) -> Function:
     """Has the job's reader stage the rows as bytes, then sums and arranges them as needed."""
     code = module.function("pack_a", READ_ROWS)
     job, worker, rows, depth = Job(code.arguments[0]), code.arguments[1], code.arguments[4], code.arguments[6]
@@ -18,7 +22,7 @@ def _pack_a(module: Module, isa: Isa) -> Function:
     staged, stride = worker + job.staged_at, job.staged_stride
     with code.when(job.needs_row_sums != 0), code.loop(0, rows) as row:
         (worker + job.row_sums_at + 4 * row).store(sum_run(isa, staged + row * stride, depth))
-    if isa.arranges_a:
+    if arranges:
         with code.loop(0, rows, isa.row_group) as row:
             target = worker + job.arranged_at + row * job.arranged_stride
             with code.loop(0, depth, isa.vector_bytes) as k:
@@ -47,9 +51,9 @@ def _operands(
 
     prepared = job.packed_b != 0
     # A block's first byte names it, unless B repeats one column, when blocks differ in width alone.
-    key = block.b_key * 2 + (block.columns == job.block_columns).to(I64, signed=False)
+    key = block.b_at(0).to(I64) * 2 + (block.columns == job.block_columns).to(I64, signed=False)
     with code.when(~prepared & (several | (worker.packed_b != key))):
-        source = block.run.b + block.b_offset + k * job.b_depth_stride + block.column * job.b_column_stride
+        source = block.b_at(k)
         code.call(
             job.pack_b, None, job.pointer, worker.pointer, block.scratch("packed_b"), source, depth, block.columns
         )
@@ -60,7 +64,7 @@ def _operands(
 
 def narrow_driver(module: Module, isa: Isa) -> None:
     """For sums that fit 32 bits, over a depth of one slice."""
-    pack_a = _pack_a(module, isa)
+    pack_a = _pack_a(module, isa, isa.arranges_a)
     code = module.function("task", [PTR, PTR, I64])
     block = Block(code)
     job = block.job
@@ -73,48 +77,72 @@ def narrow_driver(module: Module, isa: Isa) -> None:
     isa.end_task(code)
 
 
-def _carry(total: Value, part: Value, is_first: Value) -> None:
-    """Adds one slice's int32 sums to their int64 totals."""
-    wide = part.to(I64)
-    total.store(is_first.select(wide, total.load(wide.type) + wide))
+def _carry(total: Value, sums: Value, part: Value) -> None:
+    """Adds the int32 sums of slice number `part` to their int64 totals."""
+    wide = sums.to(I64)
+    total.store((part == 0).select(wide, total.load(wide.type) + wide))
+
+
+@contextmanager
+def _slices(code: Function, block: Block) -> Iterator[tuple[Value, Value]]:
+    """A loop over the depth's slices, whose body stages A and carries B's sums. The totals are then finished."""
+    job, worker = block.job, block.worker
+    with code.loop(0, job.slices) as part:
+        yield part, (job.k - part * job.slice_depth).min(job.slice_depth)
+        with code.when(job.needs_row_sums != 0), code.loop(0, block.rows) as row:
+            _carry(block.scratch("row_totals") + 8 * row, (block.scratch("row_sums") + 4 * row).load(I32), part)
+        with code.when(code.call(block.run.poll, BOOL, worker.pointer)):
+            code.leave()
+    worker.row_totals = block.scratch("row_totals")
+    totals = block.scratch("totals"), 8 * job.block_columns, block.scratch("column_totals")
+    code.call(job.finish, None, job.pointer, worker.pointer, *totals, *block.result)
+
+
+def _total(block: Block, row: Value, column: Value) -> Value:
+    return block.scratch("totals") + 8 * (row * block.job.block_columns + column)
 
 
 def wide_driver(module: Module, isa: Isa) -> None:
     """For any sums: each slice's raw sums fit 32 bits, and they are added and corrected in 64."""
-    pack_a = _pack_a(module, isa)
+    pack_a = _pack_a(module, isa, isa.arranges_a)
     code = module.function("task", [PTR, PTR, I64])
     block = Block(code)
-    job, worker = block.job, block.worker
-    totals, totals_stride = block.scratch("sums"), 8 * job.block_columns
-    zeros = block.scratch("tile")
+    job, zeros = block.job, block.scratch("tile")
     tile = zeros + 4 * isa.tile_columns
-    with code.loop(0, job.slices) as part:
-        depth, is_first = (job.k - part * job.slice_depth).min(job.slice_depth), part == 0
+    with _slices(code, block) as (part, depth):
         a, a_stride, b = _operands(code, isa, pack_a, block, part, depth)
-        with code.when(job.needs_row_sums != 0), code.loop(0, block.rows) as row:
-            _carry(block.scratch("row_totals") + 8 * row, (block.scratch("row_sums") + 4 * row).load(I32), is_first)
         with code.loop(0, block.columns, isa.strip_columns) as offset:
             header = (b + offset // isa.strip_columns * job.strip_stride).load(I32 * isa.strip_columns)
-            _carry(block.scratch("column_totals") + 8 * offset, header, is_first)
+            _carry(block.scratch("column_totals") + 8 * offset, header, part)
         zeros.store(code.value(0, I32 * isa.tile_columns))
         isa.begin_task(code)
         with code.loop(0, block.columns, isa.tile_columns) as offset, code.loop(0, block.rows, isa.tile_rows) as row:
             rows, columns = (block.rows - row).min(isa.tile_rows), (block.columns - offset).min(isa.tile_columns)
             strips = (columns + (isa.strip_columns - 1)) // isa.strip_columns
-            operands = (
-                a + row * a_stride,
-                a_stride,
-                b + offset // isa.strip_columns * job.strip_stride,
-                job.strip_stride,
-            )
-            code.call(job.tile, None, zeros, 0, *operands, padded_depth(isa, depth), tile, rows, strips)
+            panel = b + offset // isa.strip_columns * job.strip_stride
+            operands = a + row * a_stride, a_stride, panel, job.strip_stride, padded_depth(isa, depth)
+            code.call(job.tile, None, zeros, 0, *operands, tile, rows, strips)
             with code.loop(0, rows) as line, code.loop(0, columns, isa.lanes) as lane:
                 sums = (tile + 4 * (line * isa.tile_columns + lane)).load(I32 * isa.lanes)
-                _carry(totals + (row + line) * totals_stride + 8 * (offset + lane), sums, is_first)
+                _carry(_total(block, row + line, offset + lane), sums, part)
         isa.end_task(code)
-        with code.when(code.call(block.run.poll, BOOL, worker.pointer)):
-            code.leave()
-    worker.row_totals = block.scratch("row_totals")
-    code.call(
-        job.finish, None, *code.arguments[:2], totals, totals_stride, block.scratch("column_totals"), *block.result
-    )
+
+
+def stream_driver(module: Module, isa: Isa, transposed: bool, flips: bool) -> None:
+    """For a thin product with an unprepared B; see `stream.py`."""
+    pack_a = _pack_a(module, isa, arranges=False)
+    multiply = (stream.along_columns if transposed else stream.along_rows)(module, isa, flips)
+    code = module.function("task", [PTR, PTR, I64])
+    block = Block(code)
+    job, staged = block.job, block.scratch("staged")
+    sums, sums_stride = block.scratch("sums") + 4 * isa.vector_bytes, job.sums_stride
+    with _slices(code, block) as (part, depth):
+        k = part * job.slice_depth
+        code.call(pack_a, None, *code.arguments[:2], block.a, block.row, block.rows, k, depth)
+        with code.loop(0, depth, isa.vector_bytes) as offset:
+            (staged + block.rows * job.staged_stride + offset).store(code.value(1, I8 * isa.vector_bytes))
+        rows = block.rows + job.needs_column_sums
+        code.call(multiply, None, job.pointer, staged, block.b_at(k), sums, sums_stride, rows, depth, block.columns)
+        with code.loop(0, rows) as row, code.loop(0, block.columns, isa.lanes) as column:
+            total = (row < block.rows).select(_total(block, row, column), block.scratch("column_totals") + 8 * column)
+            _carry(total, (sums + row * sums_stride + 4 * column).load(I32 * isa.lanes), part)

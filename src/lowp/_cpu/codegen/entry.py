@@ -128,7 +128,7 @@ def entry(module: Module, isa: Isa) -> None:
             code.call("Py_IncRef", None, pool.none)
             code.leave(pool.none)
 
-    run.a = run.b = 0
+    run.set(a=0, b=0)
     _check_arrays(code, matches, launch, run, decline_if)
     result = code.variable(arguments.load(PTR))
     allocate, reuse = code.either(result == pool.none)
@@ -148,7 +148,7 @@ def entry(module: Module, isa: Isa) -> None:
     run.out, run.poll = (result + _DATA).load(PTR), code.value(threads.poll)
 
     with code.repeat() as stop_if:  # again only in a child that a signal handler forked, whose workers are gone
-        run.stop, run.thread_state, run.forks = 0, 0, pool.forks
+        run.set(stop=0, thread_state=0, forks=pool.forks)
         helpers = code.variable(0)
         with code.when((launch.threads > 1) & (launch.team == 0)):
             helpers.set(code.call(threads.hire, I64, pool.pointer, launch.threads - 1))

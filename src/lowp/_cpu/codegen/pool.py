@@ -72,7 +72,7 @@ def _work(module: Module, poll: Function) -> Function:
     code = module.function("work", [PTR, I64])
     run, seat = Run(code.arguments[0]), code.arguments[1]
     launch, worker = Launch(run.launch), seat_worker(run, seat)
-    worker.run, worker.packed_a, worker.packed_b = run.pointer, -1, -1
+    worker.set(run=run.pointer, packed_a=-1, packed_b=-1)
     worker.polls_left = ((seat == 0) & (run.thread_state != 0) & (launch.team == 0)).select(launch.polls_per_check, 0)
     with code.when(launch.threads == 1):
         with code.loop(0, launch.tasks) as index:
@@ -132,12 +132,12 @@ def _hire(module: Module, serve: Function) -> Function:
         alarm = code.call("PyThread_allocate_lock", PTR)
         stop_if(alarm == 0)
         code.call("PyThread_acquire_lock", I32, alarm, code.value(1, I32))
-        mailbox.state, mailbox.seat, mailbox.alarm = _IDLE, pool.started + 1, alarm
+        mailbox.set(state=_IDLE, seat=pool.started + 1, alarm=alarm)
         # An unsigned long, whose low 32 bits are all ones only on failure.
         with code.when(code.call("PyThread_start_new_thread", I32, serve, mailbox.pointer) == -1):
             code.call("PyThread_free_lock", None, alarm)
             stop_if(code.value(1, BOOL))
-        pool.started = pool.started + 1
+        pool.started += 1
     with code.when(pool.started == 0):
         pool.address("busy").atomic("xchg", 0)
     code.leave(pool.started.min(wanted))
@@ -166,7 +166,7 @@ def _share(module: Module, isa: Isa, work: Function, check_signals: Function) ->
             queue.next, queue.end = (launch.tasks * edge // launch.threads for edge in (seat, seat + 1))
         with code.when(launch.team != 0):
             # Asking for the team's own size (0) keeps its threads alive; a smaller team would end the rest.
-            run.seats_taken = 0
+            run.set(seats_taken=0)
             code.call(launch.team, None, join_team, run.pointer, code.value(0, I32), code.value(0, I32))
             code.leave()
     with code.loop(0, helpers) as index:

@@ -24,7 +24,7 @@ def axis_sums(module: Module, isa: Isa, across: bool, result_bytes: int) -> None
     code = module.function("task", [PTR, PTR, I64])
     block = Block(code)
     job, rows = block.job, block.rows
-    staged, stride, totals = block.scratch("staged"), job.staged_stride, block.scratch("sums")
+    staged, stride, totals = block.scratch("staged"), job.staged_stride, block.scratch("totals")
     wide = I64 * isa.lanes
     with code.loop(0, rows, isa.lanes) as row:
         (totals + 8 * row).store(code.value(0, wide))

@@ -68,3 +68,8 @@ class Amx(Avx512Vnni):
         stride = 4 * self.tile_columns
         for register, row, column in _accumulators(rows, columns):
             self.instruction(code, "tilestored64", [register], target + (stride * row + 4 * column), stride)
+
+    def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
+        for register, row, column in _accumulators(32, 32):
+            self.instruction(code, "tdpbusd", [register, _FIRST_A + row // 16, _FIRST_B + column // 16])
+        return list(sums), 32 * 32 * 64

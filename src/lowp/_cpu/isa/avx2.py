@@ -29,3 +29,8 @@ class Avx2(X86):
             for strip in weights:
                 updated.append(self.dot_pairs(sums[len(updated)], activations, strip))
         return updated
+
+    def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
+        # vpmaddwd alone: the add that must follow it can use another pipe.
+        zero = code.value(0, operand.type)
+        return [self.dot_pairs(zero, total.view(I16), operand.view(I16)) for total in sums], len(sums) * 16

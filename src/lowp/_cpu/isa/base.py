@@ -123,6 +123,11 @@ class Isa:
         """`sums + x * weights` for `lanes` uint8 values, and int32 weights that fit int16."""
         return sums + x.to(I32, signed=False) * weights
 
+    def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
+        """The multiply instruction once on each of `sums`, with any values, and how many products that makes."""
+        updated = [self.dot_quads(total, total.view(I8), operand.view(I8)) for total in sums]
+        return updated, len(sums) * self.vector_bytes
+
     # Steps of the output stages, on one vector of int32 or float32
 
     def shift_left_saturating(self, x: Value, shift: Value) -> Value:
