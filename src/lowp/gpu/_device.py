@@ -86,25 +86,25 @@ class Device:
         self._buffers: dict[int, Any] = {}
         self._keys = itertools.count()
         self._pipelines: dict[Shader, tuple[Any, Any]] = {}
+        self._promises: list[Any] = []
         keep_forever(self)
 
-    def _new_buffer(self, nbytes: int, *, mapped: bool) -> Buffer:
+    def _new_buffer(self, nbytes: int, usage: str = "STORAGE|COPY_SRC", *, mapped: bool = False) -> Buffer:
         buffer = Buffer(self, next(self._keys), buffer_size(nbytes))
         try:
-            self._buffers[buffer.key] = self._device.create_buffer(
-                size=buffer.size, usage="STORAGE|COPY_SRC", mapped_at_creation=mapped
-            )
+            created = self._device.create_buffer(size=buffer.size, usage=usage, mapped_at_creation=mapped)
         except self._wgpu.GPUOutOfMemoryError as error:
             raise MemoryError(
                 f"{self.adapter.name} has no memory left for {buffer.size} bytes; "
                 "delete device arrays and layers, or work on smaller pieces"
             ) from error
-        weakref.finalize(buffer, when_idle, functools.partial(self._buffers.pop, buffer.key))
+        self._buffers[buffer.key] = created
+        weakref.finalize(buffer, when_idle, functools.partial(self._buffers.pop, buffer.key)).atexit = False
         return buffer
 
     @exclusive
     def zeros(self, nbytes: int) -> Buffer:
-        return self._new_buffer(nbytes, mapped=False)
+        return self._new_buffer(nbytes)
 
     @exclusive
     def upload(self, values: np.ndarray) -> Buffer:
@@ -119,14 +119,28 @@ class Device:
     @exclusive
     def download(self, buffer: Buffer, dtype: np.dtype, count: int) -> np.ndarray:
         """The first `count` elements of `buffer`, once all the work before has finished."""
-        data = self._device.queue.read_buffer(self._buffers[buffer.key], 0, buffer_size(count * dtype.itemsize))
-        return np.frombuffer(data, dtype, count)
+        staging = self._new_buffer(count * dtype.itemsize, "COPY_DST|MAP_READ")
+        readable = self._buffers[staging.key]
+        encoder = self._device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(self._buffers[buffer.key], 0, readable, 0, staging.size)
+        self._device.queue.submit([encoder.finish()])
+        self._await(readable.map_async("READ"))
+        values = np.frombuffer(readable.read_mapped(), dtype, count)
+        readable.destroy()  # the promise refers to it from a cycle, which would keep its memory
+        return values
 
     @exclusive
     def wait(self) -> None:
         """Returns when every upload and dispatch has finished."""
         self._device.queue.submit([])  # uploads start with the next submission
-        self._device.queue.on_submitted_work_done_sync()
+        self._await(self._device.queue.on_submitted_work_done_async())
+
+    def _await(self, promise: Any) -> None:
+        # A promise owns the callback that the driver will call, so one whose wait Ctrl-C cut short must live on.
+        # The queue runs in order: when this one is settled, so are those.
+        self._promises.append(promise)
+        promise.sync_wait()
+        self._promises.clear()
 
     def _compile(self, shader: Shader) -> tuple[Any, Any]:
         entries = [

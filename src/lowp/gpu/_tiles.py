@@ -27,7 +27,7 @@ class Tile(NamedTuple):
         return (self.rows + self.columns) * self.depth * 4
 
 
-# SOFTWARE was tuned on Mesa's llvmpipe. The others are customary sizes, not measured on any GPU.
+# No tile tried on Mesa's llvmpipe clearly beat SOFTWARE. The others are customary sizes, not measured on any GPU.
 FEW_ROWS = Tile("few_rows", rows=4, depth=32, columns=32, threads_down=8, threads_across=8)
 LARGE = Tile("tiled", rows=128, depth=16, columns=128, threads_down=16, threads_across=16)
 MEDIUM = Tile("tiled", rows=64, depth=16, columns=64, threads_down=16, threads_across=8)
