@@ -1,0 +1,91 @@
+"""Behaviour that shows only in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+
+def output_of(script, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_does_not_load_wgpu():
+    assert output_of("import sys, lowp, lowp.gpu; print('wgpu' in sys.modules)") == "False\n"
+
+
+def test_without_wgpu_every_call_says_what_to_install():
+    script = """
+        import sys
+        sys.modules["wgpu"] = None
+        import numpy as np
+        from lowp import gpu
+
+        x = np.ones((2, 2), np.float32)
+        for function, count in [(gpu.adapters, 0), (gpu.array, 1), (gpu.prepare, 1), (gpu.matmul, 2), (gpu.explain, 2)]:
+            try:
+                function(*[x] * count)
+            except ImportError as error:
+                print(error)
+    """
+    assert output_of(script).count("pip install 'lowp[gpu]'") == 5
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.skipif(sys.platform != "linux", reason="hides the drivers from Linux's loaders")
+def test_without_an_adapter_the_error_says_what_to_install():
+    script = """
+        import numpy as np
+        from lowp import gpu
+
+        try:
+            gpu.array(np.int8([1]))
+        except RuntimeError as error:
+            print(gpu.adapters(), error)
+    """
+    hidden = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"], "/nonexistent")
+    assert output_of(script, **hidden).startswith("[] wgpu found no GPU adapter; install")
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_an_error_and_never_hangs():
+    script = """
+        import os, resource, signal, sys
+        import numpy as np
+        from lowp import gpu
+
+        x = np.ones((2, 2), np.float32)
+        kept, dropped, layer = gpu.array(x), gpu.array(x), gpu.prepare(x)
+        if os.fork() == 0:
+            signal.alarm(60)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Mesa's own exit handler can crash in a child
+            del dropped
+            for attempt in [lambda: gpu.matmul(x, x), lambda: np.asarray(kept), lambda: layer(kept), gpu.adapters]:
+                try:
+                    attempt()
+                except RuntimeError as error:
+                    print(error, flush=True)
+            sys.exit()
+        print("hung:", os.wait()[1] == signal.SIGALRM, "parent:", np.asarray(layer(kept)).sum())
+    """
+    output = output_of(script)
+    assert output.count("get_context('spawn')") == 4
+    assert output.endswith("hung: False parent: 8.0\n")
+
+
+@pytest.mark.usefixtures("device")
+def test_exit_with_work_in_flight():
+    script = """
+        import numpy as np
+        from lowp import gpu
+
+        x = gpu.array(np.ones((256, 256), np.float32))
+        print(gpu.matmul(gpu.matmul(x, x), x).shape)
+    """
+    assert output_of(script) == "(256, 256)\n"
