@@ -26,7 +26,7 @@ class Epilogue:
             arithmetic = "integer_scale"
             fields.columns("scale", stage.multiplier, np.int32)
             fields.columns("shift", stage.right_shift, np.int32)
-            fields.columns("offset_term", stage.offset, np.int32)
+            fields.columns("addend", stage.offset, np.int32)
             fields.set(ties_away=stage.rounding == "nearest")
         elif isinstance(stage, FloatScale):
             arithmetic = "float32_scale" if stage.rounding == "even" else "float64_scale"
@@ -35,7 +35,7 @@ class Epilogue:
             arithmetic = "dequantize"
             fields.columns("scale", stage.scale, np.float32)
             # Adding -0.0 changes no float, not even a zero's sign.
-            fields.columns("offset_term", -0.0 if stage.float_bias is None else stage.float_bias, np.float32)
+            fields.columns("addend", -0.0 if stage.float_bias is None else stage.float_bias, np.float32)
             fields.point("row_scale", _NO_ROW_SCALE)
             low, high = np.array(stage._real_limits, np.float32).view(np.int32).tolist()
             fields.set(low=low, high=high)

@@ -209,8 +209,8 @@ class Job(Record, constant=True):
     scale_step: Integer
     shift: Pointer
     shift_step: Integer
-    offset_term: Pointer  # IntegerScale's offset, or Dequantize's float bias
-    offset_term_step: Integer
+    addend: Pointer  # IntegerScale's offset, or Dequantize's float bias
+    addend_step: Integer
     row_scale: Pointer
     row_scale_step: Integer
     zero_point: Integer

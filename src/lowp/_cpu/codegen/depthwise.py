@@ -54,7 +54,7 @@ def _line(module: Module, isa: Isa, kind: StageKind) -> Function:
                 total.set(isa.multiply_add_bytes(total, (corner + tap_offset).load(I8 * isa.lanes), weights))
         for first in range(0, TILE_PIXELS, 4):
             group: list[Value] = [total.get() for total in sums[first : first + 4]]
-            values = StageCode(isa, job, kind).apply(group, [channel] * 4, job.row_scale)
+            values = StageCode(isa, job, kind, channel).apply(group, [0] * 4, job.row_scale)
             for index in range(4):
                 target = results + (pixel + first + index) * results_stride + offset * kind.result_bytes
                 target.store(values[index * isa.lanes : (index + 1) * isa.lanes])

@@ -30,7 +30,7 @@ def _corrected(job: Job, worker: Worker, raw: Value, row: Value, column: Value, 
         terms.set(terms - totals.load(I64 * lanes) * a_zero)
     with code.when(job.needs_row_sums != 0):
         centred = (worker.row_totals + row * job.row_totals_step).load(I64) - job.k * a_zero
-        terms.set(terms - column_vector(job, "b_zero", column, I32 * lanes, worker.b_zero).to(I64) * centred)
+        terms.set(terms - column_vector(job, "b_zero", column, I32 * lanes, base=worker.b_zero).to(I64) * centred)
     sums = raw + terms
     wrapped = (sums ^ raw) & (sums ^ terms) < 0
     return sums, wrapped | (sums < job.lowest_sum) | (sums > job.highest_sum)
@@ -62,8 +62,8 @@ def _finish(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> Funct
             sums = [vector for vector, _ in checked]
             wanted = code.constant(I32, range(width)) < count.to(I32)
             overflowed.set(overflowed | concatenate([refused for _, refused in checked]) & wanted)
-        stage_columns = [worker.first_column + column + start for start in starts]
-        values = StageCode(isa, job, kind).apply(sums, stage_columns, worker.row_scale + row * job.row_scale_step)
+        stage = StageCode(isa, job, kind, worker.first_column + column)
+        values = stage.apply(sums, starts, worker.row_scale + row * job.row_scale_step)
         target = out + row * job.out_row_stride + offset * job.out_column_stride
         direct = (count == width) & (job.out_column_stride == kind.result_bytes)
         direct.select(target, results).store(values)

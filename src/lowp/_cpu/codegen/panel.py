@@ -36,13 +36,15 @@ class _Panel:
         self.row_starts = self.centred_sums + self.row_bytes
         self.sums = self.row_starts + isa.tile_rows * self.row_bytes
         self.results = self.sums + isa.tile_rows * self.row_bytes
+        self.stage = StageCode(isa, self.job, kind, self.worker.first_column + self.column)
+        self.row_scales = self.worker.row_scale
         self.rows_differ = (self.job.needs_row_sums | self.job.row_zero_step) != 0
 
     def a_zero(self, row: Operand) -> Value:
         return (self.worker.row_zero + row * self.job.row_zero_step).load(I32) + self.job.row_zero_shift.to(I32)
 
     def b_zero(self, offset: Operand, lanes: int) -> Value:
-        return column_vector(self.job, "b_zero", self.column + offset, I32 * lanes, self.worker.b_zero)
+        return column_vector(self.job, "b_zero", self.column + offset, I32 * lanes, base=self.worker.b_zero)
 
     def start_values(self, seed: Function, row: Value, rows: Operand) -> tuple[Value, Value]:
         """Where a tile's start values are, and their stride."""
@@ -57,12 +59,10 @@ class _Panel:
         return direct, target, direct.select(self.job.out_row_stride, 2 * self.row_bytes)
 
     def store(self, sums: Sequence[Value], row: Value, target: Value) -> None:
-        first = self.worker.first_column + self.column
-        columns = [first + self.isa.lanes * index for index in range(len(sums))]
-        row_scale = self.worker.row_scale + row * self.job.row_scale_step
-        stage = StageCode(self.isa, self.job, self.kind)
+        offsets = range(0, len(sums) * self.isa.lanes, self.isa.lanes)
+        row_scale = self.row_scales + row * self.job.row_scale_step
         for index in range(0, len(sums), 4):
-            results = stage.apply(sums[index : index + 4], columns[index : index + 4], row_scale)
+            results = self.stage.apply(sums[index : index + 4], offsets[index : index + 4], row_scale)
             (target + index * self.isa.lanes * self.kind.result_bytes).store(results)
 
     def deliver(self, direct: Value, row: Value, rows: Operand) -> None:

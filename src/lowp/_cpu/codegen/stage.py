@@ -14,7 +14,7 @@ from lowp._cpu.records import Job
 class StageKind(NamedTuple):
     """What of a stage is compiled in. All else, signedness and most roundings included, is read at run time."""
 
-    arithmetic: str  # a method of `StageCode`
+    arithmetic: str  # "accumulator", or a method of `StageCode`
     result_bytes: int
 
     @property
@@ -22,71 +22,71 @@ class StageKind(NamedTuple):
         return Type("i", 8 * self.result_bytes)
 
 
-def column_vector(job: Job, name: str, column: Value, type: Type, base: Value | None = None) -> Value:
-    """A job's per-column values, from `column` on."""
+def column_vector(job: Job, name: str, column: Value, type: Type, offset: int = 0, base: Value | None = None) -> Value:
+    """A job's per-column values from `column + offset` on. A scalar is stored repeated, so `offset` suits it too."""
     start = getattr(job, name) if base is None else base
-    return (start + column * getattr(job, f"{name}_step")).load(type, constant=True)
+    return (start + column * getattr(job, f"{name}_step") + offset * type.bits // 8).load(type, constant=True)
 
 
 class StageCode:
-    def __init__(self, isa: Isa, job: Job, kind: StageKind) -> None:
-        self.isa, self.job, self.kind, self.code = isa, job, kind, job.pointer.code
+    """A stage for the columns from `column` on."""
 
-    def apply(self, sums: Sequence[Value], columns: Sequence[Value], row_scale: Value) -> Value:
+    def __init__(self, isa: Isa, job: Job, kind: StageKind, column: Value) -> None:
+        self.isa, self.job, self.kind, self.column, self.code = isa, job, kind, column, job.pointer.code
+
+    def apply(self, sums: Sequence[Value], offsets: Sequence[int], row_scale: Value) -> Value:
         """The results, end to end, for up to four vectors of int32 or int64 sums that the stage accepts.
 
-        `columns` are their first columns, and `row_scale` points at their row's scale.
+        Each vector starts at its offset from `column`, and `row_scale` points at their row's scale.
         """
-        pairs = list(zip(sums, columns, strict=True))
         if self.kind.arithmetic == "accumulator":
             return concatenate([vector.to(self.kind.element) for vector in sums])
         if self.kind.arithmetic == "dequantize":
-            return concatenate([self.dequantize(vector, column, row_scale).view(I32) for vector, column in pairs])
+            scale = row_scale.load(F32)
+            return concatenate([self.dequantize(*pair, scale).view(I32) for pair in zip(sums, offsets, strict=True)])
         if self.kind.arithmetic == "double_rounding":
-            pairs = self._shifted_left(pairs)
-        return self._codes([getattr(self, self.kind.arithmetic)(vector, column) for vector, column in pairs])
+            sums = self._shifted_left(sums, offsets)
+        return self._codes([getattr(self, self.kind.arithmetic)(*pair) for pair in zip(sums, offsets, strict=True)])
 
-    def _parameter(self, name: str, column: Value, element: Type = I32) -> Value:
-        return column_vector(self.job, name, column, element * self.isa.lanes)
+    def _parameter(self, name: str, offset: int, element: Type = I32) -> Value:
+        return column_vector(self.job, name, self.column, element * self.isa.lanes, offset)
 
-    def _shifted_left(self, pairs: list[tuple[Value, Value]]) -> list[tuple[Value, Value]]:
-        values = [self.code.variable(vector.to(I32)) for vector, _ in pairs]
+    def _shifted_left(self, sums: Sequence[Value], offsets: Sequence[int]) -> list[Value]:
+        values = [self.code.variable(vector.to(I32)) for vector in sums]
         with self.code.when(self.job.shifts_left != 0):  # a scale above 1, which is rare
-            for value, (_, column) in zip(values, pairs, strict=True):
-                value.set(self.isa.shift_left_saturating(value.get(), (-self._parameter("shift", column)).max(0)))
-        return [(value.get(), column) for value, (_, column) in zip(values, pairs, strict=True)]
+            for value, offset in zip(values, offsets, strict=True):
+                value.set(self.isa.shift_left_saturating(value.get(), (-self._parameter("shift", offset)).max(0)))
+        return [value.get() for value in values]
 
-    def double_rounding(self, sums: Value, column: Value) -> Value:
-        high = self.isa.multiply_high(sums, self._parameter("scale", column))
-        shift = self._parameter("shift", column).max(0)
+    def double_rounding(self, sums: Value, offset: int) -> Value:
+        high = self.isa.multiply_high(sums, self._parameter("scale", offset))
+        shift = self._parameter("shift", offset).max(0)
         # Taking 1 from a negative value turns ties up into ties away. `high` is never the least int32.
         away = -shift & -self.job.ties_away.to(I32)
         return self.isa.shift_right_rounding(high + ((high & away) >> 31), shift)
 
-    def single_rounding(self, sums: Value, column: Value) -> Value:
-        product = sums.to(I32).to(I64) * self._parameter("scale", column).to(I64)
-        shift = (self._parameter("shift", column) + 30).to(I64)
+    def single_rounding(self, sums: Value, offset: int) -> Value:
+        product = sums.to(I32).to(I64) * self._parameter("scale", offset).to(I64)
+        shift = (self._parameter("shift", offset) + 30).to(I64)
         return ((product >> shift) + 1) >> 1
 
-    def integer_scale(self, sums: Value, column: Value) -> Value:
-        multiplier, shift, offset = (
-            self._parameter(name, column).to(I64) for name in ("scale", "shift", "offset_term")
-        )
-        product = sums.to(I32).to(I64) * multiplier + offset * multiplier
+    def integer_scale(self, sums: Value, offset: int) -> Value:
+        multiplier, shift, addend = (self._parameter(name, offset).to(I64) for name in ("scale", "shift", "addend"))
+        product = sums.to(I32).to(I64) * multiplier + addend * multiplier
         half = ((1 << shift) >> 1) & -self.job.ties_away
         return (product + half + ((product & -half) >> 63)) >> shift
 
-    def float32_scale(self, sums: Value, column: Value) -> Value:
-        return self.isa.round_to_integer(sums.to(F32) * self._parameter("scale", column, F32))
+    def float32_scale(self, sums: Value, offset: int) -> Value:
+        return self.isa.round_to_integer(sums.to(F32) * self._parameter("scale", offset, F32))
 
-    def float64_scale(self, sums: Value, column: Value) -> Value:
-        scaled = (sums.to(F64) * self._parameter("scale", column, F64)).clip(-PAST_ANY_CODE, PAST_ANY_CODE)
+    def float64_scale(self, sums: Value, offset: int) -> Value:
+        scaled = (sums.to(F64) * self._parameter("scale", offset, F64)).clip(-PAST_ANY_CODE, PAST_ANY_CODE)
         return (scaled + scaled).to(I32) - scaled.to(I32)  # both truncate, which leaves ties away from zero
 
-    def dequantize(self, sums: Value, column: Value, row_scale: Value) -> Value:
-        scale = self._parameter("scale", column, F32) * row_scale.load(F32)
+    def dequantize(self, sums: Value, offset: int, row_scale: Value) -> Value:
+        scale = self._parameter("scale", offset, F32) * row_scale
         low, high = (bound.to(I32).view(F32) for bound in (self.job.low, self.job.high))
-        return (sums.to(F32) * scale + self._parameter("offset_term", column, F32)).clip(low, high)
+        return (sums.to(F32) * scale + self._parameter("addend", offset, F32)).clip(low, high)
 
     def _codes(self, values: list[Value]) -> Value:
         """Adds the zero point, saturates and clamps."""
@@ -95,8 +95,6 @@ class StageCode:
             codes = self.isa.narrow_to_bytes(values, job.zero_point.to(I16)).clip(job.low.to(I8), job.high.to(I8))
         else:
             zero_point, low, high = (term.to(width) for term in (job.zero_point, job.low, job.high))
-            moved = [
-                value + zero_point if width == I64 else value.intrinsic("sadd.sat", zero_point) for value in values
-            ]
+            moved = [x + zero_point if width == I64 else x.intrinsic("sadd.sat", zero_point) for x in values]
             codes = concatenate([value.clip(low, high).to(element) for value in moved])
         return codes ^ job.unsigned_flip.to(I8) if element == I8 else codes

@@ -12,6 +12,9 @@ from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.avx512_vnni import Avx512Vnni
 from lowp._cpu.isa.avx_vnni import AvxVnni
 from lowp._cpu.isa.base import Isa
+from lowp._cpu.isa.neon import Neon
+from lowp._cpu.isa.neon_dot import NeonDot
+from lowp._cpu.isa.neon_i8mm import NeonI8mm
 from lowp._cpu.isa.portable import Portable
 
 __all__ = ["REGISTRY", "Isa", "choose", "kernels", "usable"]
@@ -22,6 +25,9 @@ REGISTRY: list[Isa] = [
     Amx(),
     AvxVnni(),
     Avx2(),
+    NeonI8mm(),
+    NeonDot(),
+    Neon(),
     Portable(),
 ]
 
