@@ -137,7 +137,7 @@ def _check_real_bound(name: str, bound: Any) -> float:
 
 def _shift_rounding_up(x: np.ndarray, shift: Any) -> np.ndarray:
     """x / 2**shift to the nearest integer, with ties toward +infinity."""
-    return (x + (np.int64(1) << shift >> 1)) >> shift
+    return (x + (1 << np.asarray(shift, np.int64) >> 1)) >> shift
 
 
 def _shift_rounding_away(x: np.ndarray, shift: Any) -> np.ndarray:

@@ -41,7 +41,7 @@ class Filters:
         self._terms = WeightTerms(weights, n, flip_shift(w.dtype, False))
         self._depthwise: _DepthwiseFilters | None = None
         if w.shape[3] == 1 and groups > 1 and k <= MAX_SLICE_DEPTH and suits_depthwise(window):
-            centred = w.reshape(n, k).T - weights.zero_point.values.astype(np.int64)
+            centred = w.reshape(n, k).T.astype(np.int64) - weights.zero_point.values
             if centred.size and INT16[0] <= centred.min() <= centred.max() <= INT16[1]:
                 self._depthwise = _DepthwiseFilters(isa, centred, weights.bias, window)
 
@@ -58,7 +58,7 @@ class Filters:
         """`problem` is one group's product, with a row for each output pixel."""
         if self._depthwise and not is_wide(problem):
             return self._depthwise.call(problem, epilogue, x, out)
-        pixels = walk(out.shape[:3], {"out": out.row_strides})
+        pixels = walk(out.shape[:3] if out.nbytes else [0], {"out": out.row_strides})
         if pixels.axes:  # a product's rows are evenly spaced
             return decline
         window, channels, (k, n) = self._window, self._shape[3], (problem.sizes.k, problem.sizes.n)
