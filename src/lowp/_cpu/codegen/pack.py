@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from lowp._cpu.codegen.copy import Runs, copy_function, copy_runs
-from lowp._cpu.ir import I8, I32, I64, PTR, Function, Module, Value, concatenate, interleave
+from lowp._cpu.ir import I8, I16, I32, I64, PTR, Function, Module, Value, concatenate, interleave
 from lowp._cpu.isa import Isa
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES
 from lowp._cpu.records import BatchAxis, Job, Run, Worker
@@ -24,8 +26,18 @@ def _read_matrix(module: Module) -> None:
     copy_runs(job, staged, source, rows, depth, job.a_depth_stride, job.a_flip)
 
 
-def _sum_columns(code: Function, isa: Isa, strip: Value, depth: Value) -> None:
-    """Fills a strip's header."""
+def _sum_lines(code: Function, isa: Isa, strip: Value, depth: Value) -> None:
+    """Fills the header of a strip whose depth group is 1. One step's lines cannot overflow int16."""
+    total = code.variable(0, I32 * isa.strip_columns)
+    with code.loop(0, depth, isa.depth_step) as k:
+        corner = strip + STRIP_HEADER_BYTES + k * isa.strip_columns
+        lines = [(corner + line * isa.strip_columns).load(I8 * isa.strip_columns) for line in range(isa.depth_step)]
+        total.set(total + reduce(Value.__add__, (line.to(I16) for line in lines)).to(I32))
+    strip.store(total)
+
+
+def _sum_groups(code: Function, isa: Isa, strip: Value, depth: Value) -> None:
+    """Fills the header of any other strip."""
     group = max(isa.depth_group, 4)
     vectors = isa.strip_columns * group // isa.vector_bytes
     ones = code.value(1, I8 * isa.vector_bytes)
@@ -73,7 +85,8 @@ def _pack_b(module: Module, isa: Isa) -> Function:
             for index, strip in enumerate(strips):
                 (strip + row * isa.strip_columns).store(packed[index * size : (index + 1) * size])
     with code.when(job.needs_column_sums != 0), code.loop(0, columns, isa.strip_columns) as column:
-        _sum_columns(code, isa, target + column // isa.strip_columns * strip_stride, padded_depth(isa, depth))
+        sum_columns = _sum_lines if isa.depth_group == 1 else _sum_groups
+        sum_columns(code, isa, target + column // isa.strip_columns * strip_stride, padded_depth(isa, depth))
     return code
 
 

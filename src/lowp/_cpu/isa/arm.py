@@ -1,0 +1,61 @@
+"""Vector steps that all Arm kernels share. Each needs only Armv8.0's NEON."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowp._cpu.ir import I8, I16, I32, Function, Type, Value, concatenate
+from lowp._cpu.isa.base import Isa
+
+_FULL_SYSTEM = 15
+
+
+def instruction(name: str, result: Type, *operands: Value) -> Value:
+    """A NEON instruction whose intrinsic is overloaded on its result alone."""
+    return operands[0].code.call(f"llvm.aarch64.neon.{name}.{result.suffix}", result, *operands)
+
+
+def widening_instruction(name: str, result: Type, *operands: Value) -> Value:
+    """A NEON instruction whose intrinsic is overloaded on its result and on its narrower operands."""
+    return operands[0].code.call(
+        f"llvm.aarch64.neon.{name}.{result.suffix}.{operands[-1].type.suffix}", result, *operands
+    )
+
+
+def multiply_add_halves(sums: Value, x: Value, y: Value) -> Value:
+    """Adds the products of four int16 lanes. LLVM makes one smlal of it."""
+    return sums + instruction("smull", sums.type, x, y)
+
+
+def _narrow(low: Value, high: Value, element: Type) -> Value:
+    """Two vectors saturated to half their width, and joined."""
+    return concatenate([instruction("sqxtn", element * half.type.lanes, half) for half in (low, high)])
+
+
+class Arm(Isa):
+    a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
+
+    def multiply_add_bytes(self, sums: Value, x: Value, weights: Value) -> Value:
+        return multiply_add_halves(sums, x.to(I16, signed=False), weights.to(I16))
+
+    def shift_left_saturating(self, x: Value, shift: Value) -> Value:
+        return instruction("sqshl", x.type, x, shift)
+
+    def multiply_high(self, x: Value, multiplier: Value) -> Value:
+        return instruction("sqrdmulh", x.type, x, multiplier)
+
+    def shift_right_rounding(self, x: Value, shift: Value) -> Value:
+        return instruction("srshl", x.type, x, -shift)  # it adds the half in wider arithmetic, so nothing overflows
+
+    def round_to_integer(self, x: Value) -> Value:
+        result = I32 * self.lanes
+        return x.code.call(f"llvm.aarch64.neon.fcvtns.{result.suffix}.{x.type.suffix}", result, x)  # it saturates
+
+    def narrow_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+        pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
+        halves = [_narrow(pair[0], pair[-1], I16).intrinsic("sadd.sat", zero_point) for pair in pairs]
+        return _narrow(halves[0], halves[-1], I8)[: self.lanes * len(vectors)]
+
+    def pause(self, code: Function) -> None:
+        # Most cores treat yield as a no-op. A barrier takes some tens of cycles, as x86's pause does.
+        code.call("llvm.aarch64.isb", None, code.value(_FULL_SYSTEM, I32))
