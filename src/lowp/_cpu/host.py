@@ -15,6 +15,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 _GUESSED_L2_BYTES = 512 * 1024
+# Some other cores' scheduling models in LLVM 20 and 22 abort the process (oryon-1, ampere1b), or make tiles spill.
+_SOUND_ARM_MODELS = ("cortex-", "neoverse-", "apple-")
 
 
 def architecture() -> str:
@@ -24,12 +26,13 @@ def architecture() -> str:
 
 
 def cpu_name() -> str:
-    """LLVM's name for this CPU. It steers scheduling alone: in a VM, name and features can disagree."""
-    return llvm.get_host_cpu_name()
+    """The CPU that LLVM should schedule for. It never chooses instructions: in a VM, name and features can disagree."""
+    name = llvm.get_host_cpu_name()
+    return name if architecture() != "aarch64" or name.startswith(_SOUND_ARM_MODELS) else "generic"
 
 
 def description() -> str:
-    return f"{cpu_name()} ({architecture()}, {platform.system()})"
+    return f"{llvm.get_host_cpu_name()} ({architecture()}, {platform.system()})"
 
 
 @cache
@@ -38,19 +41,25 @@ def features() -> frozenset[str]:
     if architecture() == "x86_64":  # LLVM reads CPUID, and XCR0 for the registers that the system saves
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if architecture() == "aarch64":
-        return frozenset({"neon", *(name for name, present in _arm_extensions().items() if present)})
+        return frozenset(name for name, present in _arm_features().items() if present)
     return frozenset()
 
 
-def _arm_extensions() -> dict[str, int]:
+def _arm_features() -> dict[str, int]:
+    """Each system reports only what all of its cores have. llvmlite's own list lacks dotprod and i8mm."""
     if sys.platform == "linux":
         getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
         hwcap, hwcap2 = getauxval(16), getauxval(26)
-        return {"dotprod": hwcap >> 20 & 1, "i8mm": hwcap2 >> 13 & 1}
+        # HWCAP_ASIMD, HWCAP_ASIMDDP and HWCAP2_I8MM
+        return {"neon": hwcap >> 1 & 1, "dotprod": hwcap >> 20 & 1, "i8mm": hwcap2 >> 13 & 1}
+    # macOS and Windows both require NEON, and answer 0 for a feature that they are too old to know.
     if sys.platform == "darwin":
-        return {"dotprod": _sysctl("hw.optional.arm.FEAT_DotProd"), "i8mm": _sysctl("hw.optional.arm.FEAT_I8MM")}
+        dotprod, i8mm = (_sysctl(f"hw.optional.arm.FEAT_{name}") for name in ("DotProd", "I8MM"))
+        return {"neon": 1, "dotprod": dotprod, "i8mm": i8mm}
     if sys.platform == "win32":
-        return {"dotprod": ctypes.windll.kernel32.IsProcessorFeaturePresent(43)}  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+        # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
+        dotprod, i8mm = map(ctypes.windll.kernel32.IsProcessorFeaturePresent, (43, 66))
+        return {"neon": 1, "dotprod": dotprod, "i8mm": i8mm}
     return {}
 
 
