@@ -111,6 +111,7 @@ def make_call(
         releases_gil=schedule.threads > 1 or schedule.cycles > _CYCLES_TO_RELEASE_GIL,
         polls_per_check=max(1, _CYCLES_PER_SIGNAL_CHECK * polls // max(schedule.cycles, 1)),
         may_fail=overflow_message is not None,
+        may_allocate=out.dtype.isnative and out == Layout.contiguous(out.shape, out.dtype),
         job_offset=Launch.size + len(signatures),
     )
     job = Job.pack(**(schedule.fields | fields.values))
@@ -139,7 +140,7 @@ def run(build: Callable[[np.ndarray | None], Call], out: np.ndarray | None, *inp
 
 
 class CallCache:
-    """The calls that a layer has built, by the layouts of their arrays. `latest` is tried before anything else."""
+    """The calls that a layer has built, by their arrays' layouts and a tag. `latest` is the last one untagged."""
 
     def __init__(self) -> None:
         self.latest: Call = decline
@@ -154,8 +155,7 @@ class CallCache:
                 if len(self._calls) >= _MOST_REMEMBERED_CALLS:
                     self._calls = {}
                 call = self._calls[key] = build(target)
-            self.latest = call
-            return call
+            return self._use(call, tag)
 
         return run(remembered, out, a)
 
@@ -163,8 +163,12 @@ class CallCache:
         """The result, if a call for arrays just like these has been built and so they need no checking."""
         if type(a) is not np.ndarray or not (out is None or type(out) is np.ndarray):
             return None
-        self.latest = call = self._calls.get(self._key(a, out, tag), decline)
-        return call(out, a)
+        return self._use(self._calls.get(self._key(a, out, tag), decline), tag)(out, a)
+
+    def _use(self, call: Call, tag: Hashable) -> Call:
+        if tag is None:
+            self.latest = call
+        return call
 
     @staticmethod
     def _key(a: np.ndarray, out: np.ndarray | None, tag: Hashable) -> Hashable:

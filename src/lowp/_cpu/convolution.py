@@ -58,7 +58,7 @@ class Filters:
         """`problem` is one group's product, with a row for each output pixel."""
         if self._depthwise and not is_wide(problem):
             return self._depthwise.call(problem, epilogue, x, out)
-        pixels = walk(out.shape[:3] if out.nbytes else [0], {"out": out.row_strides})
+        pixels = walk(out.shape[:3], {"out": out.row_strides})
         if pixels.axes:  # a product's rows are evenly spaced
             return decline
         window, channels, (k, n) = self._window, self._shape[3], (problem.sizes.k, problem.sizes.n)

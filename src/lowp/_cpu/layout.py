@@ -82,6 +82,8 @@ def walk(lengths: Sequence[int], strides: Mapping[str, Sequence[int]]) -> Walk:
 
     Each array's `strides` line up with the last of the axes.
     """
+    if 0 in lengths:
+        return Walk(0, dict.fromkeys(strides, 0), [])
     axes: list[dict[str, int]] = []
     for back, length in enumerate(reversed(lengths), 1):
         if length == 1:

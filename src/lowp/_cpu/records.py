@@ -71,6 +71,7 @@ class Launch(Record, constant=True):
     releases_gil: Integer
     polls_per_check: Integer  # how often the caller looks for Ctrl-C
     may_fail: Integer  # so it must not write to an array of the user's
+    may_allocate: Integer  # whether the result was planned as a new array is laid out
     job_offset: Integer
 
 

@@ -102,6 +102,7 @@ def _check_arrays(code: Function, matches: Function, launch: Launch, run: Run, d
     pool, out = Pool(launch.pool), arguments.load(PTR)
     out_signature = Signature(launch.pointer + Launch.size)
     decline_if(launch.settings != pool.settings)
+    decline_if((out == pool.none) & (launch.may_allocate == 0))
     with code.when(out != pool.none):
         decline_if(~code.call(matches, BOOL, pool.pointer, out_signature.pointer, out))
         decline_if((launch.may_fail != 0) | ((out + _FLAGS).load(I32) & _WRITEABLE == 0))
