@@ -1,7 +1,47 @@
+import os
+import tempfile
+
+import isa_models
+import pytest
 from hypothesis import HealthCheck, settings
+
+import lowp
+from lowp._cpu import host, threads
+
+pytest.register_assert_rewrite("oracle", "problems")
 
 # Seeded, and with no deadline: the first example of a test may compile a kernel.
 settings.register_profile(
     "lowp", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("lowp")
+
+
+def pytest_configure(config):
+    """Each run compiles into an empty cache of its own, which its workers and child processes share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="lowp-kernels-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["LOWP_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(params=list(isa_models.testable()))
+def kernel(request, monkeypatch):
+    """Runs the test once with each instruction set as the default, and gives its name."""
+    isa_models.select(request.param, monkeypatch)
+    return request.param
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """`machine(cores, l2_bytes)` makes lowp plan for another machine, and use all of its cores."""
+
+    def pretend(cores, l2_bytes=1 << 20):
+        monkeypatch.setattr(host, "usable_cores", lambda: cores)
+        monkeypatch.setattr(host, "l2_bytes", lambda: l2_bytes)
+        lowp.set_num_threads(cores)
+
+    monkeypatch.setattr(threads, "_chosen", threads._chosen)
+    yield pretend
+    threads._cores.cache_clear()
+    threads.settings.value += 1

@@ -1,0 +1,48 @@
+"""How lowp reads a machine: container quotas, and which instruction sets it may use."""
+
+import pytest
+
+from lowp._cpu import host
+from lowp._cpu import isa as isas
+from lowp._cpu.isa.amx import Amx
+from lowp._cpu.isa.avx2 import Avx2
+from lowp._cpu.isa.avx512_vnni import Avx512Vnni
+
+VERSION_1 = "4:memory:/other\n2:cpu,cpuacct:/job"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "1000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": ""}, None),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/job/cpu.max": "800000 100000"}, 3),
+        ("0::/outside/the/container", {"cpu.max": "400000 100000"}, 4),
+        (VERSION_1, {"cpu,cpuacct/job/cpu.cfs_quota_us": "150000", "cpu,cpuacct/job/cpu.cfs_period_us": "50000"}, 3),
+        (VERSION_1, {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1", "cpu,cpuacct/job/cpu.cfs_period_us": "50000"}, None),
+        (None, {}, None),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, cores):
+    for name, text in (files | ({"membership": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert min(host.cgroup_quotas(tmp_path / "membership", tmp_path), default=None) == cores
+
+
+@pytest.mark.parametrize(
+    ("features", "amx_granted", "expected"),
+    [
+        ((), True, {"portable"}),
+        ((*Avx2.features, "avx512f", "avx512bw"), True, {"avx2", "portable"}),
+        (Avx512Vnni.features, True, {"avx512_vnni", "portable"}),
+        (Amx.features, True, {"amx", "avx512_vnni", "portable"}),
+        (Amx.features, False, {"avx512_vnni", "portable"}),
+    ],
+)
+def test_a_kernel_needs_all_its_features_and_the_systems_consent(monkeypatch, features, amx_granted, expected):
+    monkeypatch.setattr(host, "request_amx", lambda: amx_granted)
+    assert {isa.name for isa in isas.REGISTRY if isa.is_usable(frozenset(features))} == expected

@@ -1,0 +1,76 @@
+"""The real x86 kernels, which any machine can compile and read even if it can only run their models."""
+
+import re
+
+import problems
+import pytest
+from child import in_child
+from draws import Draw
+
+from lowp._cpu import jit
+from lowp._cpu.codegen.driver import narrow_driver, wide_driver
+from lowp._cpu.codegen.panel import panels
+from lowp._cpu.codegen.stage import StageKind
+from lowp._cpu.codegen.tile import tiles
+from lowp._cpu.isa import REGISTRY, usable
+from lowp._cpu.isa.amx import CONFIGURATION
+from lowp._cpu.isa.x86 import X86
+
+X86_ISAS = {isa.name: isa for isa in REGISTRY if isinstance(isa, X86)}
+TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
+SPILL_OR_SATURATION = r"\(%rsp|-\d+\(%rbp\)|vpmaddubsw"
+DOT_INSTRUCTIONS = {
+    "avx2": r"\tvpmaddwd\t.*%ymm",
+    "avx_vnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
+    "avx512_vnni": r"\tvpdpbusd\t.*%zmm",
+    "amx": r"\ttdpbusd\t%tmm",
+}
+
+
+def inner_loops(assembly):
+    """Each run of instructions from a label to a jump back to it, with no label between."""
+    return [match[0] for match in re.finditer(r"^(\.LBB\w+):\n(?:\t.*\n)*?\tj\w+\t\1$", assembly, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("name", X86_ISAS)
+def test_the_full_tile_runs_its_instruction_without_spilling(name):
+    isa = X86_ISAS[name]
+    modules = [(tiles,), (panels, StageKind("float32_scale", 1))] if isa.sums_in_vectors else [(tiles,)]
+    accumulators = isa.tile_rows // isa.row_group * isa.tile_strips
+    for generator, *variant in modules:
+        loops = inner_loops(jit.assembly(generator, isa, *variant, target=TARGET))
+        full = [loop for loop in loops if len(re.findall(DOT_INSTRUCTIONS[name], loop)) >= accumulators]
+        assert full
+        assert not any(re.search(SPILL_OR_SATURATION, loop) for loop in full)
+
+
+def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
+    too_tall = type("TooTall", (type(X86_ISAS["avx_vnni"]),), {"tile_rows": 8})()
+    loops = inner_loops(jit.assembly(tiles, too_tall, target=TARGET))
+    assert any(re.search(SPILL_OR_SATURATION, loop) for loop in loops)
+
+
+@pytest.mark.parametrize("name", [name for name in X86_ISAS if name not in usable()])
+@in_child  # LLVM aborts on an instruction that the target lacks
+def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
+    for kind in problems.KINDS:
+        for seed in range(12):
+            kind(Draw(seed))
+    for generator, _, variant in jit._units:
+        assert "\tret" in jit.assembly(generator, X86_ISAS[name], *variant, target=TARGET)
+
+
+@pytest.mark.parametrize("driver", [narrow_driver, wide_driver])
+def test_an_amx_task_configures_its_tiles_and_releases_them(driver):
+    assembly = jit.assembly(driver, X86_ISAS["amx"], target=TARGET)
+    assert "\tldtilecfg" in assembly
+    assert "\ttilerelease" in assembly
+
+
+def test_the_amx_configuration_has_intels_layout():
+    expected = bytearray(64)
+    expected[0] = 1  # the palette; the start row and bytes 2 to 15 must be 0
+    for register in range(8):
+        expected[16 + 2 * register] = 64  # bytes in a row, in 16 bits
+        expected[48 + register] = 16  # rows
+    assert expected == CONFIGURATION
