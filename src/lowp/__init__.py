@@ -13,6 +13,7 @@ from lowp._problem import Spec
 from lowp._quantize import quantize
 from lowp._stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
 from lowp._steps import column_sums, requantize, row_sums
+from lowp._storage import load, save
 
 __version__ = "0.1.0"
 
@@ -29,12 +30,14 @@ __all__ = [
     "explain",
     "get_num_threads",
     "kernels",
+    "load",
     "matmul",
     "prepare",
     "prepare_conv2d",
     "quantize",
     "requantize",
     "row_sums",
+    "save",
     "set_num_threads",
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,8 @@ from lowp._window import check_groups, check_window
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+_BAND_SUMS = 1 << 17
 
 
 class Conv2d(Prepared):
@@ -93,8 +96,8 @@ class Conv2d(Prepared):
             check_out(out, problem.sizes.shape, problem.output.dtype)
         low, high = limits(x.dtype)
         padded = any(any(self._window.padding_for(axis, x.shape[1 + axis])) for axis in (0, 1))
-        if padded and not low <= self._x_zero_point <= high:
-            return self._run_with_wide_padding(x, out)
+        if padded and 0 not in problem.sizes.shape and not low <= self._x_zero_point <= high:
+            return self._run_with_wide_padding(x, problem, out)
 
         def build(target: np.ndarray | None) -> Call:
             return self._filters.call(problem, self._epilogue, Layout.of(x), result_layout(problem, target))
@@ -114,14 +117,26 @@ class Conv2d(Prepared):
         a_zero_point = Integers(np.array(zero_point, np.int32), zero_point, zero_point)
         return Problem(sizes, dtype, a_zero_point, self._weights, stage, check_row_scale(None, stage, sizes))
 
-    def _run_with_wide_padding(self, x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-        """No byte can hold this zero point, so pad with 0 and use conv(x - z) = conv(x) - z * conv(1)."""
-        arguments = self._arguments()
-        arguments.update(x_zero_point=0, bias=None, output=Accumulator(np.int64))
-        plain = Conv2d(**arguments, kernel=self._kernel)
-        sums = plain(x)
-        sums -= self._x_zero_point * plain(np.broadcast_to(np.int8(1), (1, *x.shape[1:])))
-        return requantize(sums, self._epilogue.stage, bias=self._weights.bias and self._weights.bias.values, out=out)
+    def _run_with_wide_padding(self, x: np.ndarray, problem: Problem, out: np.ndarray | None) -> np.ndarray:
+        """No byte can hold this zero point, so pad with 0 and use conv(x - z) = conv(x) - z * conv(1), band by band."""
+        window, arguments, result = self._window, self._arguments(), np.empty(problem.sizes.shape, problem.output.dtype)
+        bias = arguments["bias"]
+        arguments.update(x_zero_point=0, bias=None, output=Accumulator(np.int64), kernel=self._kernel)
+        lines = max(_BAND_SUMS // math.prod(result.shape[2:]), 1)
+        images = max(lines // result.shape[1], 1)
+        for image, line in itertools.product(range(0, len(x), images), range(0, result.shape[1], lines)):
+            band = result[image : image + images, line : line + lines]
+            top, span = line * window.stride[0] - window.padding_for(0, x.shape[1])[0], window.extent(0, band.shape[1])
+            pixels, above = x[image : image + images, max(top, 0) : max(top + span, 0)], min(max(-top, 0), span)
+            arguments["padding"] = (above, span - above - pixels.shape[1]), window.padding_for(1, x.shape[2])
+            plain = Conv2d(**arguments)
+            sums = plain(pixels)
+            sums -= self._x_zero_point * plain(np.broadcast_to(np.int8(1), pixels.shape))
+            requantize(sums, problem.output, bias=bias, out=band)
+        if out is None:
+            return result
+        out[...] = result
+        return out
 
     @property
     def nbytes(self) -> int:

@@ -17,11 +17,17 @@ class Epilogue:
         lowest, highest = stage._sum_limits
         self.fields = fields = Fields(lowest_sum=lowest, highest_sum=highest)
         arithmetic = "accumulator"
-        if isinstance(stage, FixedPoint):
-            arithmetic = "single_rounding" if stage.rounding == "single" else "double_rounding"
+        if isinstance(stage, FixedPoint) and stage.rounding == "single":
+            arithmetic = "single_rounding"
             fields.columns("scale", stage.multiplier, np.int32)
             fields.columns("shift", stage.right_shift, np.int32)
-            fields.set(ties_away=stage.rounding == "double", shifts_left=int(np.any(stage.right_shift < 0)))
+        elif isinstance(stage, FixedPoint):
+            arithmetic = "double_rounding"
+            fields.columns("scale", stage.multiplier, np.int32)
+            fields.columns("shift", np.maximum(stage.right_shift, 0), np.int32)
+            if np.any(stage.right_shift < 0):
+                fields.columns("left_shift", np.maximum(-stage.right_shift, 0), np.int32)
+            fields.set(ties_away=stage.rounding == "double")
         elif isinstance(stage, IntegerScale):
             arithmetic = "integer_scale"
             fields.columns("scale", stage.multiplier, np.int32)

@@ -210,6 +210,8 @@ class Job(Record, constant=True):
     scale_step: Integer
     shift: Pointer
     shift_step: Integer
+    left_shift: Pointer  # null if there is none
+    left_shift_step: Integer
     addend: Pointer  # IntegerScale's offset, or Dequantize's float bias
     addend_step: Integer
     row_scale: Pointer
@@ -219,7 +221,6 @@ class Job(Record, constant=True):
     high: Integer
     unsigned_flip: Integer  # 0x80 for uint8 codes, whose zero point and bounds are then 128 lower
     ties_away: Integer
-    shifts_left: Integer
     lowest_sum: Integer
     highest_sum: Integer
 

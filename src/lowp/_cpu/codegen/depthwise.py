@@ -9,7 +9,7 @@ from __future__ import annotations
 from lowp._cpu.codegen.copy import Runs, copy_runs, scatter
 from lowp._cpu.codegen.patches import inside, pad
 from lowp._cpu.codegen.stage import StageCode, StageKind, column_vector
-from lowp._cpu.ir import I8, I32, I64, PTR, Function, Module, Value
+from lowp._cpu.ir import I8, I32, I64, PTR, Function, Module
 from lowp._cpu.isa import Isa
 from lowp._cpu.records import Job, Run, Worker
 
@@ -52,9 +52,9 @@ def _line(module: Module, isa: Isa, kind: StageKind) -> Function:
             tap_offset = (job.tap_offsets + 8 * tap).load(I64)
             for total, corner in zip(sums, corners, strict=True):
                 total.set(isa.multiply_add_bytes(total, (corner + tap_offset).load(I8 * isa.lanes), weights))
-        for first in range(0, TILE_PIXELS, 4):
-            group: list[Value] = [total.get() for total in sums[first : first + 4]]
-            values = StageCode(isa, job, kind, channel).apply(group, [0] * 4, job.row_scale)
+        groups = [[total.get() for total in sums[first : first + 4]] for first in range(0, TILE_PIXELS, 4)]
+        finished = StageCode(isa, job, kind, channel).apply(groups, [0] * 4, [job.row_scale] * len(groups))
+        for first, values in zip(range(0, TILE_PIXELS, 4), finished, strict=True):
             for index in range(4):
                 target = results + (pixel + first + index) * results_stride + offset * kind.result_bytes
                 target.store(values[index * isa.lanes : (index + 1) * isa.lanes])

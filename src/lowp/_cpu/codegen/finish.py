@@ -63,7 +63,7 @@ def _finish(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> Funct
             wanted = code.constant(I32, range(width)) < count.to(I32)
             overflowed.set(overflowed | concatenate([refused for _, refused in checked]) & wanted)
         stage = StageCode(isa, job, kind, worker.first_column + column)
-        values = stage.apply(sums, starts, worker.row_scale + row * job.row_scale_step)
+        (values,) = stage.apply([sums], starts, [worker.row_scale + row * job.row_scale_step])
         target = out + row * job.out_row_stride + offset * job.out_column_stride
         direct = (count == width) & (job.out_column_stride == kind.result_bytes)
         direct.select(target, results).store(values)

@@ -58,12 +58,12 @@ class _Panel:
         target = direct.select(self.out + row * self.job.out_row_stride, self.results)
         return direct, target, direct.select(self.job.out_row_stride, 2 * self.row_bytes)
 
-    def store(self, sums: Sequence[Value], row: Value, target: Value) -> None:
-        offsets = range(0, len(sums) * self.isa.lanes, self.isa.lanes)
-        row_scale = self.row_scales + row * self.job.row_scale_step
-        for index in range(0, len(sums), 4):
-            results = self.stage.apply(sums[index : index + 4], offsets[index : index + 4], row_scale)
-            (target + index * self.isa.lanes * self.kind.result_bytes).store(results)
+    def store(self, sums: Sequence[Sequence[Value]], row: Value, target: Value, stride: Value) -> None:
+        """Writes the results for rows of sums, of which the first is the block's `row`."""
+        offsets = range(0, len(sums[0]) * self.isa.lanes, self.isa.lanes)
+        scales = [self.row_scales + (row + index) * self.job.row_scale_step for index in range(len(sums))]
+        for index, results in enumerate(self.stage.apply(sums, offsets, scales)):
+            (target + stride * index).store(results)
 
     def deliver(self, direct: Value, row: Value, rows: Operand) -> None:
         with self.code.when(~direct):
@@ -105,8 +105,7 @@ def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: in
         tile = Tile(panel.a + row * panel.a_stride, panel.a_stride, isa.tile_rows, b)
         sums = multiply(code, isa, tile, depth, *start)
         direct, target, stride = panel.destination(row, width)
-        for index, vectors in enumerate(isa.sums_by_row(sums, isa.tile_rows)):
-            panel.store(vectors, row + index, target + stride * index)
+        panel.store(isa.sums_by_row(sums, isa.tile_rows), row, target, stride)
         panel.deliver(direct, row, isa.tile_rows)
     return code
 
@@ -140,5 +139,5 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
         with code.loop(0, rows) as index:
             offsets = range(0, panel.row_bytes, isa.vector_bytes)
             sums = [(panel.sums + index * panel.row_bytes + offset).load(I32 * isa.lanes) for offset in offsets]
-            panel.store(sums, row + index, target + index * stride)
+            panel.store([sums], row + index, target + index * stride, stride)
         panel.deliver(direct, row, rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lowp._cpu.ir import F32, F64, I8, I16, I32, I64, Type, Value, concatenate
@@ -34,33 +34,39 @@ class StageCode:
     def __init__(self, isa: Isa, job: Job, kind: StageKind, column: Value) -> None:
         self.isa, self.job, self.kind, self.column, self.code = isa, job, kind, column, job.pointer.code
 
-    def apply(self, sums: Sequence[Value], offsets: Sequence[int], row_scale: Value) -> Value:
-        """The results, end to end, for up to four vectors of int32 or int64 sums that the stage accepts.
+    def apply(
+        self, rows: Sequence[Sequence[Value]], offsets: Sequence[int], row_scales: Sequence[Value]
+    ) -> Iterator[Value]:
+        """Each row's results, end to end, for up to four vectors of int32 or int64 sums that the stage accepts.
 
-        Each vector starts at its offset from `column`, and `row_scale` points at their row's scale.
+        A row's vectors start at `offsets` from `column`, and `row_scales` point at the rows' scales.
         """
+        if self.kind.arithmetic == "double_rounding":
+            rows = self._shifted_left(rows, offsets)
+        return (self._row(sums, offsets, scale) for sums, scale in zip(rows, row_scales, strict=True))
+
+    def _shifted_left(self, rows: Sequence[Sequence[Value]], offsets: Sequence[int]) -> list[list[Value]]:
+        values = [[self.code.variable(vector.to(I32)) for vector in sums] for sums in rows]
+        with self.code.when(self.job.left_shift != 0):  # a scale above 1, which is rare
+            for offset, *column in zip(offsets, *values, strict=True):
+                for value in column:
+                    value.set(self.isa.shift_left_saturating(value.get(), self._parameter("left_shift", offset)))
+        return [[value.get() for value in row] for row in values]
+
+    def _row(self, sums: Sequence[Value], offsets: Sequence[int], row_scale: Value) -> Value:
         if self.kind.arithmetic == "accumulator":
             return concatenate([vector.to(self.kind.element) for vector in sums])
         if self.kind.arithmetic == "dequantize":
             scale = row_scale.load(F32)
             return concatenate([self.dequantize(*pair, scale).view(I32) for pair in zip(sums, offsets, strict=True)])
-        if self.kind.arithmetic == "double_rounding":
-            sums = self._shifted_left(sums, offsets)
         return self._codes([getattr(self, self.kind.arithmetic)(*pair) for pair in zip(sums, offsets, strict=True)])
 
     def _parameter(self, name: str, offset: int, element: Type = I32) -> Value:
         return column_vector(self.job, name, self.column, element * self.isa.lanes, offset)
 
-    def _shifted_left(self, sums: Sequence[Value], offsets: Sequence[int]) -> list[Value]:
-        values = [self.code.variable(vector.to(I32)) for vector in sums]
-        with self.code.when(self.job.shifts_left != 0):  # a scale above 1, which is rare
-            for value, offset in zip(values, offsets, strict=True):
-                value.set(self.isa.shift_left_saturating(value.get(), (-self._parameter("shift", offset)).max(0)))
-        return [value.get() for value in values]
-
     def double_rounding(self, sums: Value, offset: int) -> Value:
         high = self.isa.multiply_high(sums, self._parameter("scale", offset))
-        shift = self._parameter("shift", offset).max(0)
+        shift = self._parameter("shift", offset)
         # Taking 1 from a negative value turns ties up into ties away. `high` is never the least int32.
         away = -shift & -self.job.ties_away.to(I32)
         return self.isa.shift_right_rounding(high + ((high & away) >> 31), shift)
