@@ -66,8 +66,7 @@ def test_a_pickle_loads_on_a_cpu_without_its_kernel(kernel, example, monkeypatch
         pickled = pickle.dumps(prepare(w, **options, **({} if prepare is lowp.Dense else {"kernel": kernel})))
         with monkeypatch.context() as patch:
             patch.delenv("LOWP_KERNEL")
-            if kernel != "portable":
-                patch.delitem(isas.usable(), kernel)
+            patch.setattr(isas, "usable", lambda: {"portable": isas.REGISTRY[-1]})
             oracle.assert_same(pickle.loads(pickled)(x), reference(x, w, **options))
 
 
