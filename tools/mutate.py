@@ -1,0 +1,155 @@
+"""Shows that the tests can fail: breaks a copy of lowp in one place at a time, and fails unless a test sees each."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+_STAGES, _RANDOM = "tests/core/test_stages.py", "tests/core/test_random_problems.py"
+_OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pages.py"
+_TESTS_FAILED = 1  # pytest's exit status
+
+
+class Mutation(NamedTuple):
+    name: str
+    file: str  # within the package
+    sound: str  # occurs once in the file
+    broken: str
+    tests: str
+
+
+def _in(file: str, tests: str, changes: dict[str, tuple[str, str]]) -> list[Mutation]:
+    return [Mutation(name, file, *change, tests) for name, change in changes.items()]
+
+
+MUTATIONS = [
+    *_in(
+        "_cpu/codegen/stage.py",
+        _STAGES,
+        {
+            "double rounding: ties up": ("high + ((high & away) >> 31)", "high"),
+            "double_up rounding: ties away": ("-shift & -self.job.ties_away.to(I32)", "-shift"),
+            "single rounding: ties down": ("((product >> shift) + 1) >> 1", "(((product - 1) >> shift) + 1) >> 1"),
+            "floor rounding: to nearest": ("((1 << shift) >> 1) & -self.job.ties_away", "(1 << shift) >> 1"),
+            "nearest rounding: ties up": (" + ((product & -half) >> 63)", ""),
+            "away rounding: truncates": ("(scaled + scaled).to(I32) - scaled.to(I32)", "scaled.to(I32)"),
+            "dequantize: rounds a sum twice": ("sums.to(F32) * scale +", "sums.to(F64).to(F32) * scale +"),
+        },
+    ),
+    *_in(
+        "_cpu/isa/base.py",
+        _STAGES,
+        {
+            "high product: ties down": ("multiplier.to(I64) + 2**30)", "multiplier.to(I64) + (2**30 - 1))"),
+            "even rounding: ties to odd": ("magic = 3 * 2**22", "magic = 3 * 2**22 + 1"),
+            "left shift: wraps": ("(shifted >> shift == x).select(shifted, (x >> 31) ^ INT32[1])", "shifted"),
+        },
+    ),
+    *_in(
+        "_cpu/isa/x86.py",
+        _STAGES,
+        {"x86 high product: ties down": ("(multiplier >> 32) + 2**30", "(multiplier >> 32) + (2**30 - 1)")},
+    ),
+    *_in("_cpu/codegen/sums.py", _RANDOM, {"row sum: tail mask": ("< (length - whole)", "<= (length - whole)")}),
+    *_in("_cpu/codegen/pack.py", _GUARDS, {"packing: reads past a tail": (" & (count == width)", "")}),
+    *_in(
+        "_cpu/codegen/panel.py",
+        _RANDOM,
+        {
+            "32 bits: no column sums": ("bias - centred * panel.a_zero(0)", "bias"),
+            "32 bits: no row sums": ("value - b_zero * row_sum", "value"),
+            "32 bits: no depth term": (" - panel.b_zero(offset, vector.lanes) * job.k.to(I32)", ""),
+            "32 bits: one zero point for all rows": ("value - sums * difference", "value"),
+        },
+    ),
+    *_in(
+        "_cpu/codegen/finish.py",
+        _RANDOM,
+        {
+            "64 bits: no column sums": ("terms - totals.load(I64 * lanes) * a_zero", "terms"),
+            "64 bits: no row sums": ("(worker.row_totals + row * job.row_totals_step).load(I64) - job.k", "-job.k"),
+            "64 bits: no depth term": (" - job.k * a_zero", ""),
+            "overflow check: tail mask": (" & wanted)", ")"),
+        },
+    ),
+    *_in(
+        "_cpu/convolution.py",
+        _RANDOM,
+        {
+            "convolution: pads with 0": ("problem.a_zero_point.low & 0xFF", "0"),
+            "depthwise: no zero point": ("(problem.a_zero_point.low + shift)", "shift"),
+        },
+    ),
+    *_in(
+        "_cpu/codegen/finish.py",
+        _OVERFLOW,
+        {
+            "overflow check: refuses the largest": ("sums > job.highest_sum", "sums >= job.highest_sum"),
+            "overflow check: refuses the least": ("sums < job.lowest_sum", "sums <= job.lowest_sum"),
+        },
+    ),
+    *_in(
+        "_problem.py",
+        _OVERFLOW,
+        {
+            "overflow bound: 1 too high": ("high <= bounds[1]", "high <= bounds[1] + 1"),
+            "overflow bound: 1 too low": ("bounds[0] <= low", "bounds[0] - 1 <= low"),
+        },
+    ),
+]
+
+
+def _run_tests(source: Path, tests: Iterable[str]) -> tuple[int, str]:
+    """pytest's exit status with lowp imported from `source`, and the first test that failed."""
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", "-p", "no:cacheprovider", *tests]
+    environment = os.environ | {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    failures = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    return run.returncode, failures[0] if failures else f"exit status {run.returncode}"
+
+
+def _try(source: Path, mutation: Mutation) -> tuple[bool, str]:
+    """Whether a test caught the mutation, and how it went."""
+    path = source / "lowp" / mutation.file
+    sound = path.read_text()
+    if sound.count(mutation.sound) != 1:
+        return False, f"OUT OF DATE: {mutation.file} must hold {mutation.sound!r} once"
+    path.write_text(sound.replace(mutation.sound, mutation.broken))
+    status, failure = _run_tests(source, [mutation.tests])
+    path.write_text(sound)
+    return (True, f"caught by {failure}") if status == _TESTS_FAILED else (False, f"NOT CAUGHT ({failure})")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", default="", help="try only the mutations whose names hold this")
+    text = parser.parse_args().text
+    chosen = [mutation for mutation in MUTATIONS if text in mutation.name]
+    if not chosen:
+        parser.error(f"no mutation's name holds {text!r}")
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder)
+        shutil.copytree(ROOT / "src" / "lowp", source / "lowp", ignore=shutil.ignore_patterns("__pycache__"))
+        status, failure = _run_tests(source, {mutation.tests for mutation in chosen})
+        if status:
+            print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
+            return 1
+        missed = 0
+        for mutation in chosen:
+            caught, outcome = _try(source, mutation)
+            missed += not caught
+            print(f"{mutation.name:38} {outcome}", flush=True)
+    print(f"{len(chosen) - missed} of {len(chosen)} mutations were caught")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
