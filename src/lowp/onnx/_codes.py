@@ -1,0 +1,81 @@
+"""Between real values and 8-bit codes, with one scale for the whole tensor."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from lowp._checks import EIGHT_BIT, limits
+from lowp.onnx._evaluator import standard_operator
+from lowp.onnx._node import Node, Operator, with_omitted
+
+# The first opset whose QuantizeLinear and DequantizeLinear cover all earlier forms, and onnxruntime's own
+# 4-bit and 16-bit ones. The evaluator has no DequantizeLinear at all below 19.
+_GENERAL_OPSET = 21
+
+
+class Coding(NamedTuple):
+    """`real = (code - zero_point) * scale`, for codes of `dtype` from `low` to `high`."""
+
+    scale: np.float32
+    zero_point: int
+    dtype: np.dtype
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, scale: np.ndarray, zero_point: np.ndarray | None, default_dtype: Any = np.uint8) -> Coding:
+        if zero_point is None:
+            zero_point = np.zeros((), default_dtype)
+        if scale.size != 1 or zero_point.size != 1:
+            raise ValueError(
+                f"an activation's scale and zero point must be scalars, not of shapes {scale.shape} and "
+                f"{zero_point.shape}; quantize activations per tensor"
+            )
+        return cls(np.float32(scale.item()), zero_point.item(), zero_point.dtype, *limits(zero_point.dtype))
+
+    def clipped(self, low: np.ndarray | None, high: np.ndarray | None) -> Coding:
+        """The coding that gives the same codes as Clip(low, high) followed by this one."""
+        most = self.high if high is None else self.quantize(high).item()
+        least = self.low if low is None else self.quantize(low).item()
+        return self._replace(low=min(least, most), high=most)
+
+    def dequantize(self, codes: np.ndarray) -> np.ndarray:
+        return np.subtract(codes, self.zero_point, dtype=np.float32) * self.scale
+
+    def quantize(self, real: np.ndarray) -> np.ndarray:
+        return self.round(real / self.scale)
+
+    def round(self, steps: np.ndarray) -> np.ndarray:
+        """The codes nearest to `steps`, which are real values already divided by the scale."""
+        return self.saturate(np.rint(steps) + np.float32(self.zero_point))
+
+    def saturate(self, codes: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(codes, self.low, self.high), self.dtype)
+
+
+def dequantize_linear(node: Node) -> Operator:
+    return standard_operator(node, _GENERAL_OPSET)
+
+
+def quantize_linear(node: Node) -> Operator:
+    general = standard_operator(node, _GENERAL_OPSET)
+    is_plain = not node.attribute("block_size") and not node.attribute("precision")
+    default_dtype = output_dtype(node)
+
+    def run(*inputs: Any) -> np.ndarray:
+        x, scale, zero_point = with_omitted(inputs, 3)
+        dtype = default_dtype if zero_point is None else zero_point.dtype
+        # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
+        if is_plain and x.dtype == scale.dtype == np.float32 and scale.size == 1 and dtype in EIGHT_BIT:
+            return Coding.of(scale, zero_point, dtype).quantize(x)
+        return general(*inputs)
+
+    return run
+
+
+def output_dtype(quantize: Node) -> np.dtype:
+    """What a QuantizeLinear node gives when it has no zero point."""
+    return onnx.helper.tensor_dtype_to_np_dtype(quantize.attribute("output_dtype") or onnx.TensorProto.UINT8)
