@@ -99,14 +99,14 @@ def check_reals(name: str, value: Any, dtype: type = np.float32) -> np.ndarray:
     array = as_array(name, value)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} must hold real numbers, not {_describe(value, array)}")
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", under="ignore"):
         return np.array(array, dtype, order="C")
 
 
 def check_finite(name: str, value: Any, dtype: type = np.float32) -> np.ndarray:
     """Like `check_reals`, but every element must be finite as float32."""
     array = check_reals(name, value, dtype)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", under="ignore"):
         finite = np.isfinite(array.astype(np.float32, copy=False))
     if not finite.all():
         found = np.asarray(value)[~finite].flat[0]

@@ -31,7 +31,7 @@ class _Remembered(NamedTuple):
 
     call: Call
     output: Stage
-    vectors: tuple[Any, ...]
+    options: tuple[Any, ...]
 
 
 _remembered: dict[Hashable, _Remembered] = {}
@@ -44,7 +44,7 @@ def _plan(isa: isas.Isa, problem: Problem, a: Layout, b: Layout, out: Layout) ->
 
 def _snapshot(value: object) -> object:
     """Something equal only for equal arguments, or else equal to nothing."""
-    if value is None or type(value) is int:
+    if value is None or type(value) is int or type(value) is str:
         return value
     if (type(value) is np.ndarray or isinstance(value, np.integer)) and value.size <= _MOST_REMEMBERED_COLUMNS:
         return (value.dtype, value.shape, value.tobytes()) if value.dtype.kind in "iu" else object()
@@ -70,10 +70,10 @@ def matmul(
     right = b if type(b) is np.ndarray else as_array("b", b)
     # Checking and planning take longer than a small product, so a repeat of an earlier call skips both.
     key = left.shape, right.shape, left.dtype, right.dtype, right.strides
-    vectors = _snapshot(a_zero_point), _snapshot(b_zero_point), _snapshot(bias)
-    vectors += (kernel, kernel is None and os.environ.get("LOWP_KERNEL"))  # type: ignore[assignment]
+    choice = os.environ.get("LOWP_KERNEL") if kernel is None else (_snapshot(kernel),)
+    options = _snapshot(a_zero_point), _snapshot(b_zero_point), _snapshot(bias), choice
     known = _remembered.get(key)
-    if known and known.vectors == vectors and known.output == output:
+    if known and known.options == options and known.output == output:
         result = known.call(out, left, right)
         if result is not None:
             return result
@@ -89,7 +89,7 @@ def matmul(
         if max(problem.sizes.n, *map(np.size, arrays)) <= _MOST_REMEMBERED_COLUMNS:  # type: ignore[arg-type]
             if len(_remembered) >= _MOST_REMEMBERED_CALLS:
                 _remembered.clear()
-            _remembered[key] = _Remembered(call, output, vectors)
+            _remembered[key] = _Remembered(call, output, options)
         return call
 
     return run(build, out, left, right)

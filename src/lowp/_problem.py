@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,12 +133,12 @@ def product_sizes(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Sizes:
     check_depth("a", k)
     batch = a_shape[:-2]
     if len(b_shape) > 2:
-        try:
-            batch = np.broadcast_shapes(batch, b_shape[:-2])
-        except ValueError:
+        pairs = zip_longest(reversed(batch), reversed(b_shape[:-2]), fillvalue=1)
+        batch = tuple(right if left == 1 else left for left, right in pairs)[::-1]
+        if not broadcasts_to(b_shape[:-2], batch):
             raise ValueError(
                 f"the batch dimensions of a {a_shape} and b {b_shape} do not broadcast; each pair must be equal or 1"
-            ) from None
+            )
     return Sizes(batch, math.prod(rows), k, math.prod(columns), (*batch, *rows, *columns))
 
 

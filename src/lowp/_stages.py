@@ -33,6 +33,13 @@ SUM_DTYPES = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64))
 _MULTIPLIERS = (0, 2**31 - 1)
 
 
+def _comparable(value: Any) -> Any:
+    """Equal only for the same bits: -0.0 and 0.0 can give different results."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    return repr(value) if isinstance(value, float | tuple) else value
+
+
 class Stage:
     """What all stages share: comparison by value, pickling, and their per-column parameters."""
 
@@ -76,8 +83,7 @@ class Stage:
         return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
 
     def _key(self) -> tuple[Any, ...]:
-        values = self._arguments().values()
-        return type(self), *((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
+        return type(self), *map(_comparable, self._arguments().values())
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Stage) and self._key() == other._key())
@@ -275,7 +281,7 @@ class FloatScale(CodeStage):
     def reference(self, acc: ArrayLike) -> np.ndarray:
         sums = self._checked_sums(acc)
         if self.rounding == "even":
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", under="ignore"):
                 rounded = np.rint(sums.astype(np.float32) * np.float32(self.scale))
         else:
             fraction, whole = np.modf(sums.astype(np.float64) * self.scale)
@@ -314,7 +320,7 @@ class Dequantize(Stage):
     def reference(self, acc: ArrayLike) -> np.ndarray:
         row_scale = np.asarray(1 if self.row_scale is None else self.row_scale, np.float32)
         along_rows = row_scale[:, None] if row_scale.ndim == 1 else row_scale
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             y = self._checked_sums(acc).astype(np.float32) * (along_rows * np.float32(self.scale))
             if self.float_bias is not None:
                 y = y + np.float32(self.float_bias)

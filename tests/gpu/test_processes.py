@@ -33,7 +33,7 @@ def test_without_wgpu_every_call_says_what_to_install():
             except ImportError as error:
                 print(error)
     """
-    assert output_of(script).count("pip install 'lowp[gpu]'") == 5
+    assert output_of(script).count("pip install '.[gpu]'") == 5
 
 
 @pytest.mark.usefixtures("device")

@@ -96,7 +96,7 @@ def make_call(
     team: threads.Team | None = None,
 ) -> Call:
     """`overflow_message` is given if the job can overflow; it then writes only to results of its own."""
-    if out.nbytes >= 2**62:
+    if max(out.nbytes, *out.strides, 0) >= 2**62:
         raise MemoryError(f"a result of shape {out.shape} and dtype {out.dtype} is too large to allocate")
     signatures = b"".join(map(_signature, (out, *inputs)))
     polls = schedule.tasks * schedule.fields["slices"]

@@ -23,7 +23,7 @@ def import_wgpu() -> Any:
     try:
         import wgpu
     except ImportError as error:
-        raise ImportError("lowp.gpu needs the wgpu package; install it with: pip install 'lowp[gpu]'") from error
+        raise ImportError("lowp.gpu needs the wgpu package; in lowp's checkout, run: pip install '.[gpu]'") from error
     return wgpu
 
 
