@@ -1,0 +1,1 @@
+"""The measuring behind `lowp bench` and `lowp demo`."""

@@ -1,0 +1,37 @@
+"""Show the CPU, kernels, threads, kernel cache and GPU adapters."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from importlib.metadata import version
+
+import lowp
+from lowp._cpu import cache, host, isa
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The report has no options."""
+
+
+def _adapters() -> list[str]:
+    try:
+        return [str(adapter) for adapter in lowp.gpu.adapters()] or ["none found"]
+    except ImportError as error:
+        return [f"not checked: {error}"]
+
+
+def _show(label: str, *lines: str) -> None:
+    for index, line in enumerate(lines):
+        print(f"{'' if index else label:9}{line}", flush=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "llvmlite"))
+    _show("lowp", f"{lowp.__version__} (Python {platform.python_version()}, {libraries})")
+    _show("CPU", f"{host.description()}, {host.l2_bytes() // 1024} KiB of L2 cache per core")
+    default = isa.choose(None).name
+    _show("Kernels", ", ".join(f"{name} (default)" if name == default else name for name in lowp.kernels()))
+    _show("Threads", f"{lowp.get_num_threads()} (usable cores: {host.usable_cores()})")
+    _show("Cache", f"{cache.folder()} (compiled kernels: {len(cache.files())})")
+    _show("GPU", *_adapters())

@@ -1,0 +1,209 @@
+"""The command line. Nothing here asserts a speed."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lowp
+from lowp._bench import race
+from lowp._bench.contenders import Contender
+from lowp._bench.layer import Layer, Shape
+from lowp._bench.peers import PEERS, Peer
+from lowp._cli import main
+
+RANDOM = np.random.default_rng(0)
+A, B = RANDOM.integers(0, 256, (4, 9), np.uint8), RANDOM.integers(-128, 128, (9, 3), np.int8)
+STEPS = np.arange(1, 4)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder of sample files, and gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    for name, array in {"a": A, "b": np.asfortranarray(B), "steps": STEPS, "rows": np.arange(4), "f": A / 2}.items():
+        np.save(name, array)
+    np.save("pickled", np.array([{}]))
+    np.savez("zipped", A)
+    whole = Path("a.npy").read_bytes()
+    for name, data in {
+        "cut": whole[:-1],
+        "empty": b"",
+        "text": b"1,2\n",
+        "header": whole.replace(b"}", b"(", 1),
+    }.items():
+        Path(f"{name}.npy").write_bytes(data)
+
+    def run(line):
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    threads = lowp.get_num_threads()
+    yield run
+    lowp.set_num_threads(threads)
+
+
+def test_python_dash_m_runs_the_demo():
+    output = subprocess.run([sys.executable, "-m", "lowp", "demo"], capture_output=True, text=True, check=True).stdout
+    assert all(text in output for text in ("exact: all 196,608", "NumPy float32", "NumPy int32", "GOPS"))
+
+
+def test_help_lists_the_commands(cli):
+    assert "{demo,info,matmul,bench}" in cli("")[1]
+    assert all(cli(f"{command} --help")[0] == 0 for command in ("demo", "info", "matmul", "bench"))
+    assert cli("--version")[1] == f"lowp {lowp.__version__}\n"
+
+
+def test_info_reports_the_settings_in_force(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("LOWP_KERNEL", "portable")
+    monkeypatch.setenv("LOWP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(lowp.gpu, "adapters", lambda: ["first card", "second card"])
+    lowp.set_num_threads(7)
+    status, output, _ = cli("info")
+    assert status == 0
+    assert all(text in output for text in ("portable (default)", "Threads  7", str(tmp_path), "second card"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("", {}),
+        (
+            "--a-zero-point rows.npy --b-zero-point -3 --bias steps.npy",
+            {"a_zero_point": np.arange(4), "b_zero_point": -3, "bias": STEPS},
+        ),
+        ("--bias 7 --dtype int64 --kernel portable", {"bias": np.full(3, 7), "output": lowp.Accumulator(np.int64)}),
+        (
+            "--stage fixed-point --multiplier 0x40000000 --right-shift 9 --zero-point -4 --clamp -4 none "
+            "--rounding single",
+            {"output": lowp.FixedPoint(2**30, 9, zero_point=-4, clamp=(-4, None), rounding="single")},
+        ),
+        ("--stage fixed-point --scale 0.375 --dtype int32", {"output": lowp.FixedPoint(3 << 29, 1, dtype=np.int32)}),
+        (
+            "--stage integer-scale --multiplier steps.npy --right-shift 10 --offset 30000 --rounding nearest",
+            {"output": lowp.IntegerScale(STEPS, 10, offset=30000, rounding="nearest")},
+        ),
+        (
+            "--stage float-scale --scale 1e-3 --dtype uint8 --zero-point 128",
+            {"output": lowp.FloatScale(1e-3, dtype=np.uint8, zero_point=128)},
+        ),
+        (
+            "--stage dequantize --scale steps.npy --row-scale rows.npy --float-bias -0.5 --clamp none 6000.5",
+            {"output": lowp.Dequantize(STEPS, row_scale=np.arange(4), float_bias=-0.5, clamp=(None, 6000.5))},
+        ),
+    ],
+)
+def test_matmul_writes_the_oracles_result(cli, flags, options):
+    assert cli(f"matmul a.npy b.npy -o 'my result' {flags}") == (0, "", "")
+    oracle.assert_same(np.load("my result"), oracle.matmul(A, B, **options))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(
+            (f"{name} b.npy", name)
+            for name in ("gone.npy", "cut.npy", "empty.npy", "text.npy", "header.npy", "pickled.npy", "zipped.npz")
+        ),
+        ("f.npy b.npy", "float64"),
+        ("a.npy a.npy", "(4, 9)"),
+        ("a.npy", "B.npy"),
+        ("a.npy b.npy --a-zero-point 1.5", "a_zero_point"),
+        ("a.npy b.npy --bias 1,2,3", "a number or a .npy file"),
+        ("a.npy b.npy --scale 2", "accumulator does not take --scale"),
+        ("a.npy b.npy --stage fixed-point --multiplier 5", "needs --right-shift"),
+        ("a.npy b.npy --stage fixed-point --multiplier 5 --scale 1", "not both"),
+        ("a.npy b.npy --stage float-scale --scale 1 --clamp low 3", "'low'"),
+        ("a.npy b.npy --dtype int9", "int9"),
+        ("a.npy b.npy --a-zero-point 32767 --b-zero-point 32767", "--dtype int64"),
+        ("a.npy b.npy --kernel z80", "z80"),
+        ("a.npy b.npy -o nowhere/y.npy", "nowhere"),
+    ],
+)
+def test_a_failed_matmul_says_why_in_one_line_and_keeps_the_output(cli, arguments, message):
+    Path("y.npy").write_bytes(b"old")
+    before = set(Path().iterdir())
+    status, output, errors = cli(f"matmul -o y.npy {arguments}")
+    assert status != 0
+    assert (output, errors.count("\n")) == ("", 1)
+    assert message in errors
+    assert Path("y.npy").read_bytes() == b"old"
+    assert set(Path().iterdir()) == before
+
+
+def test_bench_reports_each_installed_peer_as_json(cli):
+    status, output, errors = cli("bench 5x20x7 6:3:4:3:2 6:4:4:3:2:dw --rounds 1 --json")
+    report, peers = json.loads(output), [name for name, peer in PEERS.items() if peer.is_usable]
+    product, convolution, _ = report["shapes"]
+    assert status == 0
+    assert "0/3" in errors
+    assert list(product["results"]) == ["lowp", "numpy", *peers]
+    assert list(convolution["results"]) == ["lowp", *peers]
+    ours = product["results"]["lowp"]
+    assert ours["gops"] == pytest.approx(2 * 5 * 20 * 7 / ours["seconds"] / 1e9)
+    assert product["share_of_limit"] == pytest.approx(ours["gops"] / report["limit_gops"])
+    never_saturate = {"lowp", "numpy", "ort-u8u8", "xnnpack"}
+    assert all(r["exact"] for row in report["shapes"] for name, r in row["results"].items() if name in never_saturate)
+
+
+def zeros(layer, *options):
+    return Contender(lambda: np.zeros(1), lambda: np.zeros(layer.out_shape, np.int8))
+
+
+def test_bench_marks_a_wrong_peer_and_fails_if_lowp_is_wrong(cli, monkeypatch):
+    monkeypatch.setitem(PEERS, "zeros", Peer(zeros, ("numpy",)))
+    status, output, _ = cli("bench 5x20x7 --peers zeros --rounds 1")
+    assert status == 0
+    assert next(line for line in output.splitlines() if line.startswith("5x20x7")).endswith("*")
+    assert "over fastest peer" in output
+    assert "over fastest exact peer" not in output
+    monkeypatch.setattr(race, "on_lowp", zeros)
+    status, _, errors = cli("bench 5x20x7 --peers none --rounds 1")
+    assert status == 1
+    assert "wrong at 5x20x7" in errors
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["4x4", "0x4x4", "8:2:4:3:1:dw", "--threads 0", "--rounds 0", "--peers blas", "--gpu 8:2:4:3:1", "--gpu --conv"],
+)
+def test_bench_names_a_bad_argument(cli, arguments):
+    status, output, errors = cli(f"bench {arguments}")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert arguments.split()[-1] in errors
+
+
+def test_bench_times_the_gpu_with_transfers_apart(cli):
+    pytest.importorskip("wgpu")
+    if not lowp.gpu.adapters():
+        pytest.skip("no GPU adapter")
+    rows = json.loads(cli("bench --gpu 8x8x8 --json")[1])["shapes"]
+    assert [row["dtype"] for row in rows] == ["float32", "float16", "int8"]
+    assert set(rows[0]["seconds"]) == {"upload", "compute", "download"}
+    assert "upload ms" in cli("bench --gpu 8x8x8")[1]
+
+
+@settings(max_examples=25)
+@given(sizes=st.tuples(*[st.integers(1, 6)] * 5), depthwise=st.booleans())
+def test_the_benchmarks_judge_agrees_with_the_oracle(sizes, depthwise):
+    size, inputs, outputs, window, stride = sizes
+    text = (
+        f"{size}:{inputs}:{inputs}:{window}:{stride}:dw"
+        if depthwise
+        else f"{size}:{inputs}:{outputs}:{window}:{stride}"
+    )
+    layer = Layer.random(Shape.parse(text))
+    options = {"stride": stride, "padding": "same", "groups": inputs if depthwise else 1, "bias": layer.bias}
+    stage = lowp.FloatScale(layer.scale, zero_point=layer.zero_point)
+    expected = oracle.conv2d(layer.a, layer.b, x_zero_point=layer.a_zero_point, output=stage, **options)
+    oracle.assert_same(layer.expected(), expected)
