@@ -114,7 +114,7 @@ def _check_path(path: object) -> None:
 def _checksum(tensor: np.ndarray) -> int:
     import zlib
 
-    return zlib.crc32(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")))
+    return zlib.crc32(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data)
 
 
 def _encode(value: Any, key: str, tensors: dict[str, np.ndarray]) -> Any:

@@ -1,9 +1,13 @@
 """Seeded problems on every kernel, against the oracle."""
 
+import itertools
+
+import numpy as np
 import problems
 import pytest
 from draws import Draw
 
+import lowp
 from lowp._cpu import isa as isas
 
 BOTH_WAYS = pytest.mark.parametrize("prepared", [False, True], ids=["matmul", "prepared"])
@@ -18,11 +22,23 @@ def test_any_arguments(kernel, kind):
 @BOTH_WAYS
 def test_each_dimension_from_zero_to_past_two_tiles(kernel, prepared):
     isa = isas.choose(kernel)
+    tall = isa.for_rows(1000)
     m, k, n = isa.tile_rows + 1, isa.vector_bytes + 3, isa.tile_columns + 1
     shapes = [(rows, k, n) for rows in range(2 * m + 1)]
+    if tall is not isa:
+        shapes += [(tall.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
+        shapes += [(7, depth, 65) for depth in range(134)] + [(7, 67, columns) for columns in range(131)]
     shapes += [(m, depth, n) for depth in range(2 * k)] + [(m, k, columns) for columns in range(2 * n + 1)]
     for seed, sizes in enumerate(shapes):
         problems.product(Draw(seed), sizes, prepared)
+
+
+@pytest.mark.parametrize("rows", [1, 625])
+def test_every_mix_of_signs_and_extremes_in_four_neighbouring_products(kernel, rows):
+    quads = np.array([*itertools.product((-128, -1, 0, 1, 127), repeat=4)], np.int8)
+    layer = lowp.prepare(quads.T)
+    result = np.concatenate([layer(a) for a in quads.reshape(-1, rows, 4)])
+    assert np.array_equal(result, quads.astype(np.int64) @ quads.T)
 
 
 @BOTH_WAYS

@@ -21,7 +21,7 @@ TELLING_SUMS = np.unique(
 
 def fused(sums, stage):
     """`stage` on these sums, given as the bias of a product tall enough for both full tiles and an edge."""
-    rows = isas.choose(None).tile_rows + 1
+    rows = max(isas.choose(None).tile_rows, 4) + 1
     y = lowp.matmul(np.zeros((rows, 0), np.uint8), np.zeros((0, len(sums)), np.int8), bias=sums, output=stage)
     oracle.assert_same(y, np.tile(y[0], (rows, 1)))
     return y[0]

@@ -1,6 +1,7 @@
 """The real x86 kernels, which any machine can compile and read even if it can only run their models."""
 
 import re
+from collections import Counter
 
 import problems
 import pytest
@@ -18,9 +19,10 @@ from lowp._cpu.isa.x86 import X86
 
 X86_ISAS = {isa.name: isa for isa in REGISTRY if isinstance(isa, X86)}
 TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
-SPILL_OR_SATURATION = r"\(%rsp|-\d+\(%rbp\)|vpmaddubsw"
+SPILL = r"\(%rsp|-\d+\(%rbp\)"
 DOT_INSTRUCTIONS = {
-    "avx2": r"\tvpmaddwd\t.*%ymm",
+    "avx2": r"\tvpmaddubsw\t.*%ymm",
+    "avx512bw": r"\tvpmaddubsw\t.*%zmm",
     "avx_vnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
     "avx512_vnni": r"\tvpdpbusd\t.*%zmm",
     "amx": r"\ttdpbusd\t%tmm",
@@ -41,13 +43,22 @@ def test_the_full_tile_runs_its_instruction_without_spilling(name):
         loops = inner_loops(jit.assembly(generator, isa, *variant, target=TARGET))
         full = [loop for loop in loops if len(re.findall(DOT_INSTRUCTIONS[name], loop)) >= accumulators]
         assert full
-        assert not any(re.search(SPILL_OR_SATURATION, loop) for loop in full)
+        assert not any(re.search(SPILL, loop) for loop in full)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512bw"])
+def test_a_folded_tile_has_the_saturating_kernels_vector_instructions_and_no_others(name):
+    isa = X86_ISAS[name].for_rows(1000)
+    loops = inner_loops(jit.assembly(tiles, isa, target=TARGET))
+    counts = [Counter(re.findall(r"^\t(v\w+)", loop, re.MULTILINE)) for loop in loops]
+    vectors = 8 * isa.tile_strips
+    assert {"vpmaddubsw": vectors, "vpmaddwd": vectors, "vpaddd": vectors, "vpbroadcastd": 16} in counts
 
 
 def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
     too_tall = type("TooTall", (type(X86_ISAS["avx_vnni"]),), {"tile_rows": 8})()
     loops = inner_loops(jit.assembly(tiles, too_tall, target=TARGET))
-    assert any(re.search(SPILL_OR_SATURATION, loop) for loop in loops)
+    assert any(re.search(SPILL, loop) for loop in loops)
 
 
 @pytest.mark.parametrize("name", [name for name in X86_ISAS if name not in usable()])
@@ -56,8 +67,9 @@ def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
     for kind in problems.KINDS:
         for seed in range(12):
             kind(Draw(seed))
-    for generator, _, variant in jit._units:
-        assert "\tret" in jit.assembly(generator, X86_ISAS[name], *variant, target=TARGET)
+    for generator, variant in {(generator, variant) for generator, _, variant in jit._units}:
+        for form in {X86_ISAS[name], X86_ISAS[name].for_rows(1000)}:
+            assert "\tret" in jit.assembly(generator, form, *variant, target=TARGET)
 
 
 @pytest.mark.parametrize("driver", [narrow_driver, wide_driver])

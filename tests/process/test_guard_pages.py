@@ -69,7 +69,7 @@ def _every_tail(isa, allocate):
         array[...] = 1
         return array
 
-    tile, vector = isa.tile_rows, isa.vector_bytes
+    tile, vector = max(isa.tile_rows, 5), isa.vector_bytes
     shapes = [(m, vector, isa.tile_columns) for m in range(1, 2 * tile + 1)]
     shapes += [(m, k, vector) for m in (1, 4, tile) for k in range(1, vector + 2)]
     shapes += [(m, vector, n) for m in (1, 4, tile) for n in range(1, max(isa.tile_columns, vector) + 2)]

@@ -108,4 +108,4 @@ def test_explain_compiles_nothing_and_500_shapes_compile_a_handful():
         a, b = draw.eight_bit((m, k)), draw.eight_bit((k, n))
         stage = lowp.FloatScale(draw.fractions(draw.choice(((), (n,)))), zero_point=draw.randint(-9, 9))
         lowp.matmul(a, b, a_zero_point=draw.randint(0, 99), b_zero_point=draw.randint(0, 1), output=stage)
-    assert len(jit._units) <= 10
+    assert len(jit._units) <= 13

@@ -32,6 +32,7 @@ def on_lowp(layer: Layer, kernel: str | None) -> Contender:
 
 def on_numpy(layer: Layer, dtype: type) -> Contender:
     """NumPy is timed on the product alone, without the bias and the rescaling."""
-    a, b = layer.a.astype(dtype) - layer.a_zero_point, layer.b.astype(dtype)
+    a: np.ndarray = layer.a.astype(dtype) - layer.a_zero_point
+    b: np.ndarray = layer.b.astype(dtype)
     sums: np.ndarray = np.empty(layer.out_shape, dtype)
     return Contender(partial(np.matmul, a, b, sums), lambda: layer.finish(sums))

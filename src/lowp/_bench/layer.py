@@ -114,6 +114,8 @@ class Layer:
 
     def expected(self, dtype: type = np.float64) -> np.ndarray:
         """The exact result, summed in `dtype`. float64 holds these sums exactly, and BLAS makes it quick."""
+        a: np.ndarray
+        b: np.ndarray
         a, b = self.a.astype(dtype) - self.a_zero_point, self.b.astype(dtype)
         return self.finish(self._convolve(a, b) if self.is_conv else a @ b)
 

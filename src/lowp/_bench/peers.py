@@ -136,6 +136,7 @@ def _on_torch(layer: Layer, threads: int, *, engine: str) -> Contender:
         a, b = a.transpose(0, 3, 1, 2), layer.b.transpose(0, 3, 1, 2)
     scale, operators = torch.from_numpy(layer.scale), torch.ops.quantized
     bias, b_zero_point = torch.from_numpy(layer.bias) * scale, torch.zeros(len(scale), dtype=torch.int64)
+    operator: Callable[..., torch.Tensor]
     with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
         x = torch._make_per_tensor_quantized_tensor(torch.from_numpy(a), 1.0, a_zero_point)
         w = torch._make_per_channel_quantized_tensor(torch.from_numpy(b.copy()), scale.double(), b_zero_point, 0)

@@ -37,6 +37,7 @@ class Epilogue:
         elif isinstance(stage, FloatScale):
             arithmetic = "float32_scale" if stage.rounding == "even" else "float64_scale"
             fields.columns("scale", stage.scale, np.float32 if stage.rounding == "even" else np.float64)
+            fields.set(scale_reaches_one=bool(np.float32(np.max(stage.scale, initial=0)) >= 1))
         elif isinstance(stage, Dequantize):
             arithmetic = "dequantize"
             fields.columns("scale", stage.scale, np.float32)
@@ -50,4 +51,5 @@ class Epilogue:
             low, high = stage._code_limits
             zero_point = getattr(stage, "zero_point", 0)
             fields.set(zero_point=zero_point - flip, low=low - flip, high=high - flip, unsigned_flip=flip)
+            fields.set(not_plain_int8=(low, high) != (-128, 127))
         self.kind = StageKind(arithmetic, stage.dtype.itemsize)

@@ -157,6 +157,10 @@ class Value:
             return self.shuffle(range(self.type.lanes)[lanes])
         return self.code.emit(self.type * 0, f"extractelement {self.typed}, i32 {lanes}")
 
+    def opaque(self) -> Value:
+        """The same value in a register, with its origin hidden, so that LLVM cannot regroup the work around it."""
+        return self.code.assembly("", "=v,0" if self.type.lanes else "=r,0", self.type, self)
+
     def load(self, type: Type, constant: bool = False) -> Value:
         """What this pointer addresses; `constant` promises that it never changes, so the load can move."""
         note = ", !invariant.load !{}" if constant else ""
@@ -165,9 +169,9 @@ class Value:
     def store(self, value: Value) -> None:
         self.code.write(f"store {value.typed}, {self.typed}, align 1")
 
-    def prefetch(self) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Asks for this address's cache line. It is a hint, which reads nothing and cannot fault."""
-        self.code.call("llvm.prefetch.p0", None, self, *(self.code.value(flag, I32) for flag in (0, 3, 1)))
+        self.code.call("llvm.prefetch.p0", None, self, *(self.code.value(flag, I32) for flag in (0, 4 - level, 1)))
 
     # Atomics act on one aligned 64-bit word, and are all sequentially consistent.
 

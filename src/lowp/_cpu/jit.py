@@ -120,7 +120,7 @@ def load(generator: Generator, isa: Isa, *variant: Hashable) -> Unit:
 
 
 def _object_code(generator: Generator, isa: Isa, variant: tuple[Hashable, ...]) -> bytes:
-    key = repr((generator.__module__, generator.__name__, isa.name, variant, _toolchain()))
+    key = repr((generator.__module__, generator.__name__, type(isa).__name__, variant, _toolchain()))
     code = disk.read(key)
     if code is None:
         module, machine = _optimized(generator, isa, variant, _native_target())

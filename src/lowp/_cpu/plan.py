@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lowp._cpu.codegen.depthwise import TILE_PIXELS
 from lowp._cpu.codegen.pack import CHUNK_DEPTH
 from lowp._cpu.codegen.stream import LINES_AT_ONCE
+from lowp._cpu.isa.avx2 import Folded
 from lowp._cpu.isa.base import Isa, round_up
 from lowp._cpu.records import Queue, Worker
 from lowp._window import Window
@@ -18,6 +19,7 @@ _TASKS_PER_THREAD = 8  # so that a quick thread can relieve a slow one
 _MOST_PACKED_B_BYTES = 2 << 20
 _MOST_TOTALS_BYTES = 1 << 20
 _MOST_ROWS = 1024
+_FOLDED_A_BYTES = 768 << 10  # read in order and slowly, so any cache will do; more rows share the work on B
 _MOST_STREAMED_ROWS = 4
 _MOST_PATCH_BYTES = 2 << 20
 
@@ -111,10 +113,13 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
     sharing = parts(threads, max(matrices, 1))  # threads on one matrix
 
     # A block of A stays in the level 2 cache while B's panels pass it.
-    most_rows = min(max(min(l2_bytes, 2 << 20) // 4 // (padded * isa.arranged_value_bytes), 48), _MOST_ROWS)
+    most_rows = min(max(min(l2_bytes, 2 << 20) // 4 // padded, 48), _MOST_ROWS)
+    row_unit = isa.tile_rows
+    if isinstance(isa, Folded):
+        most_rows, row_unit = min(max(_FOLDED_A_BYTES // isa.arranged_row_bytes(padded), 96), isa.tile_rows), 1
     # Threads split whichever operand is larger, and each reads all of the other.
     by_rows = m > most_rows or m > n
-    rows = even_part(m, most_rows, isa.tile_rows, sharing * (2 if sharing > 1 and m > 4 * n else 1) if by_rows else 1)
+    rows = even_part(m, most_rows, row_unit, sharing * (2 if sharing > 1 and m > 4 * n else 1) if by_rows else 1)
     row_blocks = max(parts(m, rows), 1)
 
     limits = [_CYCLES_PER_TASK * isa.products_per_cycle // (max(rows, 8) * padded)]
@@ -130,7 +135,7 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
     fields = _grid(m, k, n, rows, columns, depth) | {"columns_outer": packs_b, "staged_stride": _row_stride(padded)}
     regions = {"staged": rows * fields["staged_stride"], "row_sums": 4 * rows}
     if isa.arranges_a:
-        fields["arranged_stride"] = _row_stride(round_up(padded, isa.vector_bytes) * isa.arranged_value_bytes)
+        fields["arranged_stride"] = _row_stride(isa.arranged_row_bytes(padded))
         regions["arranged"] = rows * fields["arranged_stride"]
     if packs_b:
         regions["packed_b"] = columns // isa.strip_columns * isa.strip_bytes(depth)

@@ -220,6 +220,8 @@ class Job(Record, constant=True):
     low: Integer  # the result's bounds; float32 bits for Dequantize
     high: Integer
     unsigned_flip: Integer  # 0x80 for uint8 codes, whose zero point and bounds are then 128 lower
+    not_plain_int8: Integer  # whether 8-bit codes need the bounds or the flip
+    scale_reaches_one: Integer  # so a scaled int32 may not fit int32
     ties_away: Integer
     lowest_sum: Integer
     highest_sum: Integer

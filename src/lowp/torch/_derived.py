@@ -26,7 +26,7 @@ class DerivedTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> Any:
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        tensor._compute = lambda: compute().to(dtype).contiguous()  # type: ignore[attr-defined]
+        tensor._compute = lambda: compute().to(dtype).contiguous()
         return tensor
 
     @classmethod

@@ -66,7 +66,7 @@ class LowpLinear(nn.Module):
         return Dense(self._flip(_as_floats("weight", weight)), None if bias is None else _as_floats("bias", bias))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if torch._C._is_tracing():  # type: ignore[attr-defined]
+        if torch._C._is_tracing():
             raise RuntimeError("a trace would record a lowp layer's result as a constant; trace the original model")
         if input.requires_grad and torch.is_grad_enabled():
             return _NoBackward.apply(input, self)  # type: ignore[no-untyped-call]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lowp._cpu.codegen import stream
+from lowp._cpu.codegen import folded, stream
 from lowp._cpu.codegen.block import Block
 from lowp._cpu.codegen.pack import READ_ROWS, padded_depth
 from lowp._cpu.codegen.sums import sum_run
 from lowp._cpu.ir import BOOL, I8, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.isa import Isa
+from lowp._cpu.isa.avx2 import Folded
 from lowp._cpu.records import Job
 
 
@@ -22,14 +23,16 @@ def _pack_a(module: Module, isa: Isa, arranges: bool) -> Function:
     staged, stride = worker + job.staged_at, job.staged_stride
     with code.when(job.needs_row_sums != 0), code.loop(0, rows) as row:
         (worker + job.row_sums_at + 4 * row).store(sum_run(isa, staged + row * stride, depth))
-    if arranges:
+    if arranges and isinstance(isa, Folded):
+        folded.arrange(isa, worker + job.arranged_at, staged, stride, rows, depth)
+    elif arranges:
         with code.loop(0, rows, isa.row_group) as row:
             target = worker + job.arranged_at + row * job.arranged_stride
             with code.loop(0, depth, isa.vector_bytes) as k:
                 lines = [
                     (staged + (row + line) * stride + k).load(I8 * isa.vector_bytes) for line in range(isa.row_group)
                 ]
-                (target + k * (isa.arranged_value_bytes * isa.row_group)).store(isa.arrange(lines))
+                (target + k * isa.row_group).store(isa.arrange(lines))
     return code
 
 

@@ -62,8 +62,10 @@ class _Panel:
         """Writes the results for rows of sums, of which the first is the block's `row`."""
         offsets = range(0, len(sums[0]) * self.isa.lanes, self.isa.lanes)
         scales = [self.row_scales + (row + index) * self.job.row_scale_step for index in range(len(sums))]
-        for index, results in enumerate(self.stage.apply(sums, offsets, scales)):
-            (target + stride * index).store(results)
+        for first in range(0, len(offsets), 4):
+            part = slice(first, first + 4)
+            for index, results in enumerate(self.stage.apply([line[part] for line in sums], offsets[part], scales)):
+                (target + stride * index + offsets[first] * self.kind.result_bytes).store(results)
 
     def deliver(self, direct: Value, row: Value, rows: Operand) -> None:
         with self.code.when(~direct):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from lowp._cpu.ir import F32, F64, I8, I16, I32, I64, Type, Value, concatenate
@@ -43,7 +44,27 @@ class StageCode:
         """
         if self.kind.arithmetic == "double_rounding":
             rows = self._shifted_left(rows, offsets)
-        return (self._row(sums, offsets, scale) for sums, scale in zip(rows, row_scales, strict=True))
+        if self.kind.arithmetic == "float32_scale":
+            rows = self._scaled(rows, offsets)
+        results = (self._row(sums, offsets, scale) for sums, scale in zip(rows, row_scales, strict=True))
+        return iter(self._clamped(list(results))) if self.kind.element == I8 else results
+
+    # Steps that most layers do without are behind a branch, one for all of the rows.
+
+    def _scaled(self, rows: Sequence[Sequence[Value]], offsets: Sequence[int]) -> list[list[Value]]:
+        scales = [self._parameter("scale", offset, F32) for offset in offsets]
+        values = [[self.code.variable(x.to(F32) * y) for x, y in zip(sums, scales, strict=True)] for sums in rows]
+        with self.code.when((self.job.scale_reaches_one != 0) | (rows[0][0].type.bits > 32)):
+            for value in chain(*values):
+                value.set(value.min(PAST_ANY_CODE))
+        return [[value.get() for value in row] for row in values]
+
+    def _clamped(self, rows: Sequence[Value]) -> list[Value]:
+        job, values = self.job, [self.code.variable(row) for row in rows]
+        with self.code.when(job.not_plain_int8 != 0):
+            for value in values:
+                value.set(value.clip(job.low.to(I8), job.high.to(I8)) ^ job.unsigned_flip.to(I8))
+        return [value.get() for value in values]
 
     def _shifted_left(self, rows: Sequence[Sequence[Value]], offsets: Sequence[int]) -> list[list[Value]]:
         values = [[self.code.variable(vector.to(I32)) for vector in sums] for sums in rows]
@@ -82,8 +103,8 @@ class StageCode:
         half = ((1 << shift) >> 1) & -self.job.ties_away
         return (product + half + ((product & -half) >> 63)) >> shift
 
-    def float32_scale(self, sums: Value, offset: int) -> Value:
-        return self.isa.round_to_integer(sums.to(F32) * self._parameter("scale", offset, F32))
+    def float32_scale(self, scaled: Value, offset: int) -> Value:
+        return self.isa.round_to_integer(scaled)
 
     def float64_scale(self, sums: Value, offset: int) -> Value:
         scaled = (sums.to(F64) * self._parameter("scale", offset, F64)).clip(-PAST_ANY_CODE, PAST_ANY_CODE)
@@ -95,12 +116,10 @@ class StageCode:
         return (sums.to(F32) * scale + self._parameter("addend", offset, F32)).clip(low, high)
 
     def _codes(self, values: list[Value]) -> Value:
-        """Adds the zero point, saturates and clamps."""
+        """Adds the zero point and saturates. All but bytes, which `_clamped` finishes, are clamped too."""
         job, element, width = self.job, self.kind.element, values[0].type * 0
         if element == I8 and width == I32:
-            codes = self.isa.narrow_to_bytes(values, job.zero_point.to(I16)).clip(job.low.to(I8), job.high.to(I8))
-        else:
-            zero_point, low, high = (term.to(width) for term in (job.zero_point, job.low, job.high))
-            moved = [x + zero_point if width == I64 else x.intrinsic("sadd.sat", zero_point) for x in values]
-            codes = concatenate([value.clip(low, high).to(element) for value in moved])
-        return codes ^ job.unsigned_flip.to(I8) if element == I8 else codes
+            return self.isa.narrow_to_bytes(values, job.zero_point.to(I16))
+        zero_point, low, high = (term.to(width) for term in (job.zero_point, job.low, job.high))
+        moved = [x + zero_point if width == I64 else x.intrinsic("sadd.sat", zero_point) for x in values]
+        return concatenate([value.clip(low, high).to(element) for value in moved])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from lowp._cpu.codegen import folded
 from lowp._cpu.ir import I64, PTR, Function, Module, Value
 from lowp._cpu.isa import Isa
+from lowp._cpu.isa.avx2 import Folded
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Tile
 
 # start values and their stride, A and its stride, B and its strip stride, padded depth, target, rows, strips
@@ -15,7 +17,7 @@ def multiply(code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, s
     """The start values plus a tile's products. `depth` is padded, and the strips begin at their headers."""
 
     def advance(sums: list, k: Value) -> None:
-        a = tile.a + k * (isa.arranged_value_bytes * isa.row_group if isa.arranges_a else 1)
+        a = tile.a + k * (isa.row_group if isa.arranges_a else 1)
         strips = [strip + STRIP_HEADER_BYTES + k * isa.strip_columns for strip in tile.strips]
         updated = isa.step(code, Tile(a, tile.a_stride, tile.rows, strips), [total.get() for total in sums])
         for total, value in zip(sums, updated, strict=True):
@@ -41,6 +43,9 @@ def multiply(code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, s
 
 def _tile(module: Module, isa: Isa, rows: int, strips: int) -> Function:
     code = module.function(f"tile_{rows}x{strips * isa.strip_columns}", _PARAMETERS)
+    if isinstance(isa, Folded):
+        folded.tile(code, isa, strips)
+        return code
     start, start_stride, a, a_stride, b, strip_stride, depth, target, _, _ = code.arguments
     tile = Tile(a, a_stride, rows, [b + strip_stride * strip for strip in range(strips)])
     sums = multiply(code, isa, tile, depth, start, start_stride)
@@ -52,7 +57,8 @@ def tiles(module: Module, isa: Isa) -> None:
     """`tile` writes int32 sums to scratch, for up to `tile_rows` rows and `tile_strips` strips."""
     code = module.function("tile", _PARAMETERS)
     *_, rows, strips = code.arguments
-    for height in range(isa.row_group, isa.tile_rows + 1, isa.row_group):
+    least = isa.tile_rows if isinstance(isa, Folded) else isa.row_group  # a folded tile loops over its rows
+    for height in range(least, isa.tile_rows + 1, isa.row_group):
         with code.when(rows <= height):
             for width in range(isa.tile_strips, 0, -1):
                 with code.when(strips == width):

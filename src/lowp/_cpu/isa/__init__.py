@@ -10,6 +10,7 @@ from lowp._cpu import host
 from lowp._cpu.isa.amx import Amx
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.avx512_vnni import Avx512Vnni
+from lowp._cpu.isa.avx512bw import Avx512Bw
 from lowp._cpu.isa.avx_vnni import AvxVnni
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.isa.neon import Neon
@@ -24,6 +25,7 @@ REGISTRY: list[Isa] = [
     Avx512Vnni(),
     Amx(),
     AvxVnni(),
+    Avx512Bw(),
     Avx2(),
     NeonI8mm(),
     NeonDot(),

@@ -50,12 +50,15 @@ class Isa:
     row_group = 1  # a tile's height is a multiple of this
     a_is_unsigned = True
     arranges_a = False
-    arranged_value_bytes = 1
     sums_in_vectors = True  # so that the output stage can be fused into the tile
     products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
     def is_usable(self, features: frozenset[str]) -> bool:
         return features.issuperset(self.features)
+
+    def for_rows(self, m: int) -> Isa:
+        """The form of this instruction set that multiplies `m` rows best. All forms read the same packed B."""
+        return self
 
     @property
     def vector_bytes(self) -> int:
@@ -67,6 +70,9 @@ class Isa:
 
     def strip_bytes(self, depth: int) -> int:
         return STRIP_HEADER_BYTES + round_up(round_up(depth, self.depth_step) * self.strip_columns, 64)
+
+    def arranged_row_bytes(self, depth: int) -> int:
+        return round_up(depth, self.vector_bytes)
 
     # The tile. `sums` is a flat list of vectors, row by row.
 
@@ -143,7 +149,7 @@ class Isa:
         return (x >> shift) + ((x >> (shift - 1).max(0)) & shift.min(1))
 
     def round_to_integer(self, x: Value) -> Value:
-        """The nearest integer, ties to even. Past `PAST_ANY_CODE`, any integer past it on the same side."""
+        """The nearest integer to `x < 2**31`, ties to even. Past `PAST_ANY_CODE`, any past it on the same side."""
         magic = 3 * 2**22  # floats this large have no fraction, so adding it rounds
         moved = x.clip(-PAST_ANY_CODE, PAST_ANY_CODE) + magic
         return moved.view(I32) - x.code.value(magic, x.type).view(I32)

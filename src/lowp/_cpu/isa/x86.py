@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowp._cpu.ir import I8, I16, I32, I64, Function, Value
-from lowp._cpu.isa.base import PAST_ANY_CODE, Isa
+from lowp._cpu.isa.base import Isa
 
 _CURRENT_ROUNDING = 4
 
@@ -31,8 +31,7 @@ class X86(Isa):
         return even.shift_in_zeros(31).view(I32).shuffle(blend, (odd + odd).view(I32))
 
     def round_to_integer(self, x: Value) -> Value:
-        # The conversion turns whatever is too large into the least int32, which suits negative values only.
-        code, x, result = x.code, x.min(PAST_ANY_CODE), I32 * self.lanes
+        code, result = x.code, I32 * self.lanes
         if self.lanes == 8:
             return code.call("llvm.x86.avx.cvt.ps2dq.256", result, x)
         all_lanes = code.value(0, result), code.value(-1, I16), code.value(_CURRENT_ROUNDING, I32)
