@@ -39,12 +39,12 @@ def test_a_products_blocks_cover_it_in_little_scratch(isa, matrices, m, k, n, pa
 
 
 @settings(max_examples=200)
-@given(ISAS, st.tuples(*[st.tuples(sizes(6, 1), sizes(6, 1))] * 3), st.tuples(*[sizes(12, 1)] * 4), THREADS, CACHES)
-def test_depthwise_blocks_cover_the_result_in_little_scratch(isa, geometry, out_shape, threads, l2_bytes):
+@given(ISAS, st.tuples(*[st.tuples(sizes(6, 1), sizes(6, 1))] * 3), st.tuples(*[sizes(12, 1)] * 4), THREADS)
+def test_depthwise_blocks_cover_the_result_in_little_scratch(isa, geometry, out_shape, threads):
     window = Window(*geometry, padding=None)
     if not suits_depthwise(window):
         window = window._replace(stride=(1, 1), dilation=(1, 1))
-    schedule = plan_depthwise(isa, window, out_shape, threads, l2_bytes)
+    schedule = plan_depthwise(isa, window, out_shape, threads)
     for size, axis in zip(out_shape[1:], ("line", "row", "column"), strict=True):
         assert_covers(size, schedule.fields[f"block_{axis}s"], schedule.fields[f"{axis}_blocks"])
     assert schedule.scratch_bytes <= 8 * MIB

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lowp._checks import INT16, Integers
-from lowp._cpu import host, jit, threads
+from lowp._cpu import jit, threads
 from lowp._cpu.call import VECTOR_PADDING, Call, Fields, decline, make_call
 from lowp._cpu.codegen.depthwise import depthwise
 from lowp._cpu.codegen.pack import packers
@@ -13,7 +13,7 @@ from lowp._cpu.codegen.patches import patch_reader
 from lowp._cpu.epilogue import Epilogue
 from lowp._cpu.isa import Isa
 from lowp._cpu.layout import Layout, Walk, walk
-from lowp._cpu.plan import MAX_SLICE_DEPTH, parts, plan_depthwise, suits_depthwise
+from lowp._cpu.plan import MAX_SLICE_DEPTH, TapPairs, parts, plan_depthwise, suits_depthwise
 from lowp._cpu.product import Operands, Product, is_wide
 from lowp._cpu.weights import PackedWeights, WeightTerms, aligned_empty, flip_shift
 from lowp._problem import Problem, Weights
@@ -86,16 +86,17 @@ class _DepthwiseFilters:
     def __init__(self, isa: Isa, centred: np.ndarray, bias: Integers | None, window: Window) -> None:
         """`centred` is (taps, out_channels), with the weights' zero point already taken off."""
         self._isa, self._window = isa, window
-        taps, n = centred.shape
-        padded = np.pad(centred, [(0, 0), (0, -n % isa.lanes)]).reshape(taps, parts(n, isa.lanes), isa.lanes)
-        self._weights = aligned_empty(4 * padded.size).view(np.int32)
-        self._weights[:] = padded.transpose(1, 0, 2).ravel()
+        n = centred.shape[1]
+        padded = np.pad(centred.reshape(*window.size, n), [(0, 0), (0, window.size[1] % 2), (0, -n % isa.lanes)])
+        pairs = padded.reshape(-1, 2, parts(n, isa.lanes), isa.lanes)
+        self._weights = aligned_empty(2 * pairs.size).view(np.int16)
+        self._weights[:] = pairs.transpose((2, 0, 3, 1) if isa.pairs_interleave else (2, 0, 1, 3)).ravel()
         self._sums, self._bias = centred.sum(axis=0), bias.values if bias else 0
         self.nbytes = self._weights.nbytes + self._sums.nbytes
 
     def call(self, problem: Problem, epilogue: Epilogue, x: Layout, out: Layout) -> Call:
         isa, window, shift = self._isa, self._window, flip_shift(x.dtype, True)
-        schedule = plan_depthwise(isa, window, out.shape, threads.available(), host.l2_bytes())
+        schedule = plan_depthwise(isa, window, out.shape, threads.available())
         fields = _window_fields(window, problem, x, out, schedule.fields["block_columns"] + VECTOR_PADDING)
         fields.include(epilogue.fields)
         fields.point("packed_b", self._weights)
@@ -103,8 +104,10 @@ class _DepthwiseFilters:
         fields.columns("bias", start.astype(np.int32), np.int32)  # may wrap, like the sums that it starts
         if problem.row_scale is not None:
             fields.point("row_scale", problem.row_scale)
-        down, across = (np.arange(size) * step for size, step in zip(window.size, window.dilation, strict=True))
-        offsets = down[:, None] * schedule.fields["patch_line_stride"] + across * schedule.fields["staged_stride"]
+        pairs, down = TapPairs.of(window), np.arange(window.size[0])[:, None] * window.dilation[0]
+        turns, phases = np.divmod(np.arange(pairs.count), pairs.phases)
+        offsets = (down * pairs.phases + phases) * schedule.fields["phase_stride"]
+        offsets += turns * pairs.slot_step * isa.vector_bytes
         fields.point("tap_offsets", offsets.astype(np.int64))
         fields.set(a_flip=shift & 0x80, a_depth_stride=x.column_stride, channel_multiplier=out.shape[3] // x.shape[3])
         fields.set(out_image_stride=out.strides[0], out_line_stride=out.strides[1], out_row_stride=out.strides[2])

@@ -1,10 +1,14 @@
-"""Blocks, threads and scratch, as pure functions of sizes. Constants were tuned on Zen 4 unless marked a guess."""
+"""Blocks, threads and scratch, as pure functions of sizes.
+
+The folded and depthwise constants were tuned on Skylake-SP. The rest are reasoned from cache sizes and latencies.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from lowp._cpu.codegen.depthwise import TILE_PIXELS
+from lowp._cpu.codegen.depthwise import SLOTS_AT_ONCE, TILE_PIXELS
 from lowp._cpu.codegen.pack import CHUNK_DEPTH
 from lowp._cpu.codegen.stream import LINES_AT_ONCE
 from lowp._cpu.isa.avx2 import Folded
@@ -22,6 +26,7 @@ _MOST_ROWS = 1024
 _FOLDED_A_BYTES = 768 << 10  # read in order and slowly, so any cache will do; more rows share the work on B
 _MOST_STREAMED_ROWS = 4
 _MOST_PATCH_BYTES = 2 << 20
+_PAIRS_BYTES = 40 << 10
 
 
 def parts(size: int, part: int) -> int:
@@ -198,29 +203,61 @@ def plan_sums(isa: Isa, matrices: int, m: int, k: int, across: bool, threads: in
     return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, staged=staged, totals=8 * rows)
 
 
+class TapPairs(NamedTuple):
+    """How a depthwise window's line of taps falls into pairs, phases and slots: see `codegen/depthwise.py`."""
+
+    count: int
+    phases: int
+    slot_step: int  # from one pair to the next of its phase
+
+    @classmethod
+    def of(cls, window: Window) -> TapPairs:
+        count, stride, reach = parts(window.size[1], 2), window.stride[1], 2 * window.dilation[1]
+        return cls(count, min(stride // math.gcd(stride, reach), count), reach // math.gcd(stride, reach))
+
+    @property
+    def extra_slots(self) -> int:
+        return round_up((self.count - 1) // self.phases * self.slot_step, SLOTS_AT_ONCE)
+
+
+def _patch_width(window: Window, pixels: int) -> int:
+    """The pixels of a staged line that pairing reads. Those past the window's extent are junk that no result uses."""
+    pairs = TapPairs.of(window)
+    return (pixels + pairs.extra_slots - 1) * window.stride[1] + (2 * pairs.phases - 1) * window.dilation[1] + 1
+
+
 def suits_depthwise(window: Window) -> bool:
     """Whether the smallest patch of the image fits in scratch; a vast dilation or stride may not."""
-    return window.extent(0, 1) * window.extent(1, TILE_PIXELS) * 64 <= _MOST_PATCH_BYTES
+    return window.extent(0, 1) * _patch_width(window, TILE_PIXELS) * 64 <= _MOST_PATCH_BYTES
 
 
-def plan_depthwise(isa: Isa, window: Window, out_shape: tuple[int, ...], threads: int, l2_bytes: int) -> Schedule:
+def plan_depthwise(isa: Isa, window: Window, out_shape: tuple[int, ...], threads: int) -> Schedule:
     images, out_height, out_width, n = out_shape
-    taps = window.size[0] * window.size[1]
-    cycles = images * out_height * out_width * parts(n, isa.lanes) * (taps + 4)
+    pairs = TapPairs.of(window)
+    steps = window.size[0] * pairs.count
+    cycles = images * out_height * out_width * parts(n, isa.lanes) * (steps + 8)
     threads = _threads_for(cycles, threads)
-    budget = min(l2_bytes // 8, _MOST_PATCH_BYTES)
 
-    def most(axis: int, bytes_per_step: int) -> int:
-        """How many outputs along `axis` keep the patch within budget."""
-        return (budget // bytes_per_step - window.extent(axis, 1)) // window.stride[axis] + 1
+    room = _MOST_PATCH_BYTES // window.extent(0, 1)
+    channels = even_part(n, min(room // _patch_width(window, TILE_PIXELS), 256), isa.lanes)
+    widest = room // max(channels, isa.vector_bytes) - _patch_width(window, 1)
+    pixels = even_part(out_width, min(64 + 2 * pairs.extra_slots, widest // window.stride[1] + 1), TILE_PIXELS)
+    line_stride = _row_stride(_patch_width(window, pixels) * channels)
+    phase_stride = (pixels + pairs.extra_slots) * isa.vector_bytes
 
-    smallest = window.extent(0, 1) * window.extent(1, TILE_PIXELS)
-    channels = even_part(n, min(budget // smallest, 512), isa.lanes)
-    pixels = even_part(out_width, min(most(1, channels * window.extent(0, 1)), 256), TILE_PIXELS)
-    line_stride = _row_stride(window.extent(1, pixels) * channels)
-    lines = even_part(out_height, most(0, line_stride), 1, parts(threads, max(images, 1)))
-    fields = _grid(out_width, taps, n, pixels, channels, taps)
+    def lines_within(size: int, line_bytes: int) -> int:
+        return (size // line_bytes - window.extent(0, 1)) // window.stride[0] + 1
+
+    # The pairs mostly stay in the level 1 cache, unless the lines that neighbouring blocks share would then dominate.
+    wanted = max(lines_within(_PAIRS_BYTES, pairs.phases * phase_stride), window.extent(0, 1) // window.stride[0])
+    limit = lines_within(_MOST_PATCH_BYTES, max(line_stride, pairs.phases * phase_stride, 8 * pixels * channels))
+    lines = even_part(out_height, min(wanted, limit), 1, parts(threads, max(images * parts(n, channels), 1)))
+
+    fields = _grid(out_width, steps, n, pixels, channels, steps)
     fields |= {"block_lines": lines, "line_blocks": parts(out_height, lines)}
     fields |= {"staged_stride": channels, "patch_line_stride": line_stride}
-    regions = {"staged": window.extent(0, lines) * line_stride, "results": 8 * pixels * channels}
+    fields |= {"phases": pairs.phases, "phase_stride": phase_stride, "extra_slots": pairs.extra_slots}
+    height = window.extent(0, lines)
+    regions = {"staged": height * line_stride, "arranged": height * pairs.phases * phase_stride}
+    regions["results"] = 8 * lines * pixels * channels
     return _schedule(isa, _tasks(images * fields["line_blocks"], fields), threads, cycles, fields, **regions)

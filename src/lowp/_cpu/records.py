@@ -250,7 +250,10 @@ class Job(Record, constant=True):
     block_lines: Integer  # depthwise blocks are lines by pixels (`block_rows`) by channels (`block_columns`)
     line_blocks: Integer
     patch_line_stride: Integer
-    tap_offsets: Pointer
+    phases: Integer  # see `codegen/depthwise.py`
+    phase_stride: Integer
+    extra_slots: Integer  # beyond one for each output
+    tap_offsets: Pointer  # of each pair of taps
     channel_multiplier: Integer
 
     # Scratch

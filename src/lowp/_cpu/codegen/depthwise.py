@@ -1,7 +1,12 @@
-"""Depthwise convolution, with vectors across channels.
+"""Depthwise convolution, with vectors across channels and two neighbouring taps to each multiply.
 
-A task stages its patch of the image with the padding filled in, so the loop over taps has no edges.
-Weights are int32 `w - w_zero_point`, as [vector of channels][tap][lane], and the bias holds the rest.
+A task stages its patch of the image with the padding filled in, so no loop has edges. For one vector of channels at
+a time, it then widens the patch into pairs of int16, each a pixel and the one a tap to its right:
+
+    | line 0: phase 0: slot 0, slot 1 ... | phase 1 ... | line 1 ...
+
+Neighbouring slots are a stride apart, so neighbouring outputs read neighbouring vectors. Phase p starts at a
+window's pair p. Weights are `w - w_zero_point`, as [vector of channels][pair of taps], and the bias holds the rest.
 """
 
 from __future__ import annotations
@@ -9,11 +14,12 @@ from __future__ import annotations
 from lowp._cpu.codegen.copy import Runs, copy_runs, scatter
 from lowp._cpu.codegen.patches import inside, pad
 from lowp._cpu.codegen.stage import StageCode, StageKind, column_vector
-from lowp._cpu.ir import I8, I32, I64, PTR, Function, Module
+from lowp._cpu.ir import I8, I16, I32, I64, PTR, Function, Module
 from lowp._cpu.isa import Isa
 from lowp._cpu.records import Job, Run, Worker
 
 TILE_PIXELS = 8
+SLOTS_AT_ONCE = 2
 
 
 def _stage_patch(module: Module) -> Function:
@@ -37,32 +43,47 @@ def _stage_patch(module: Module) -> Function:
     return code
 
 
-def _line(module: Module, isa: Isa, kind: StageKind) -> Function:
-    """One line of output pixels, into rows of results in scratch."""
-    code = module.function("line", [PTR, PTR, PTR, I64, I64, I64])
-    job, (patch, results, pixels, first_channel, channels) = Job(code.arguments[0]), code.arguments[1:]
-    vector, pixel_step = I32 * isa.lanes, job.stride_across * job.staged_stride
-    results_stride = job.staged_stride * kind.result_bytes
-    with code.loop(0, pixels, TILE_PIXELS) as pixel, code.loop(0, channels, isa.lanes) as offset:
-        channel = first_channel + offset
-        corners = [patch + (pixel + index) * pixel_step + offset for index in range(TILE_PIXELS)]
-        sums = [code.variable(column_vector(job, "bias", channel, vector)) for _ in corners]
-        with code.loop(0, job.k) as tap:
-            weights = (job.packed_b + 4 * (channel * job.k + tap * isa.lanes)).load(vector)
-            tap_offset = (job.tap_offsets + 8 * tap).load(I64)
-            for total, corner in zip(sums, corners, strict=True):
-                total.set(isa.multiply_add_bytes(total, (corner + tap_offset).load(I8 * isa.lanes), weights))
+def _pair_up(module: Module, isa: Isa) -> Function:
+    code = module.function("pair_up", [PTR, PTR, PTR, I64, I64])
+    job, (pairs, patch, lines, slots) = Job(code.arguments[0]), code.arguments[1:]
+    tap_step, slot_step = (step * job.staged_stride for step in (job.dilation_across, job.stride_across))
+    with code.loop(0, lines) as line, code.loop(0, job.phases) as phase:
+        left = patch + line * job.patch_line_stride + 2 * phase * tap_step
+        right, target = left + tap_step, pairs + (line * job.phases + phase) * job.phase_stride
+        with code.loop(0, slots, SLOTS_AT_ONCE) as first:
+            for slot in (first + index for index in range(SLOTS_AT_ONCE)):
+                pixels = ((pixel + slot * slot_step).load(I8 * isa.lanes) for pixel in (left, right))
+                (target + slot * isa.vector_bytes).store(isa.pair_up(*pixels))
+    return code
+
+
+def _multiply(module: Module, isa: Isa, kind: StageKind) -> Function:
+    """One vector of channels of the block, into results in scratch."""
+    code = module.function("multiply", [PTR, PTR, PTR, I64, I64, I64])
+    job, (pairs, results, lines, pixels, channel) = Job(code.arguments[0]), code.arguments[1:]
+    vector, results_stride = I16 * (2 * isa.lanes), job.staged_stride * kind.result_bytes
+    bias, stage = column_vector(job, "bias", channel, I32 * isa.lanes), StageCode(isa, job, kind, channel)
+    filters, offsets, count = job.packed_b + 4 * channel * job.k, job.tap_offsets, job.k
+    line_step, results_line_stride = job.stride_down * job.phases * job.phase_stride, job.block_rows * results_stride
+    with code.loop(0, lines) as line, code.loop(0, pixels, TILE_PIXELS) as pixel:
+        corner = pairs + line * line_step + pixel * isa.vector_bytes
+        sums = [code.variable(bias) for _ in range(TILE_PIXELS)]
+        with code.loop(0, count) as pair:
+            weights = (filters + pair * isa.vector_bytes).load(vector)
+            first = (corner + (offsets + 8 * pair).load(I64)).opaque()
+            for index, total in enumerate(sums):
+                total.set(isa.multiply_add_pairs(total, (first + index * isa.vector_bytes).load(vector), weights))
         groups = [[total.get() for total in sums[first : first + 4]] for first in range(0, TILE_PIXELS, 4)]
-        finished = StageCode(isa, job, kind, channel).apply(groups, [0] * 4, [job.row_scale] * len(groups))
-        for first, values in zip(range(0, TILE_PIXELS, 4), finished, strict=True):
+        target = results + line * results_line_stride + pixel * results_stride
+        for values in stage.apply(groups, [0] * 4, [job.row_scale] * len(groups)):
             for index in range(4):
-                target = results + (pixel + first + index) * results_stride + offset * kind.result_bytes
                 target.store(values[index * isa.lanes : (index + 1) * isa.lanes])
+                target += results_stride
     return code
 
 
 def depthwise(module: Module, isa: Isa, kind: StageKind) -> None:
-    stage_patch, line_function = _stage_patch(module), _line(module, isa, kind)
+    stage_patch, pair_up, multiply = _stage_patch(module), _pair_up(module, isa), _multiply(module, isa, kind)
     code = module.function("task", [PTR, PTR, I64])
     job, worker, index = Job(code.arguments[0]), Worker(code.arguments[1]), code.arguments[2]
     starts, extents = [], []
@@ -76,16 +97,20 @@ def depthwise(module: Module, isa: Isa, kind: StageKind) -> None:
         index //= blocks
     (channel, x, y), (channels, pixels, lines), run = starts, extents, Run(worker.run)
 
-    patch, results = worker.pointer + job.staged_at, worker.pointer + job.results_at
+    patch, pairs, results = (worker.pointer + start for start in (job.staged_at, job.arranged_at, job.results_at))
     corner = y * job.stride_down - job.pad_top, x * job.stride_across - job.pad_left
     patch_lines = (lines - 1) * job.stride_down + (job.window_height - 1) * job.dilation_down + 1
     patch_pixels = (pixels - 1) * job.stride_across + (job.window_width - 1) * job.dilation_across + 1
     image = run.a + index * job.image_stride
     code.call(stage_patch, None, job.pointer, patch, image, *corner, patch_lines, patch_pixels, channel, channels)
 
+    with code.loop(0, channels, isa.lanes) as offset:
+        code.call(pair_up, None, job.pointer, pairs, patch + offset, patch_lines, pixels + job.extra_slots)
+        target = results + offset * kind.result_bytes
+        code.call(multiply, None, job.pointer, pairs, target, lines, pixels, channel + offset)
+
     out = run.out + index * job.out_image_stride + x * job.out_row_stride + channel * job.out_column_stride
+    results_stride = job.staged_stride * kind.result_bytes
     with code.loop(0, lines) as line:
-        source = patch + line * job.stride_down * job.patch_line_stride
-        code.call(line_function, None, job.pointer, source, results, pixels, channel, channels)
-        finished = Runs(results, job.staged_stride * kind.result_bytes)
+        finished = Runs(results + line * job.block_rows * results_stride, results_stride)
         scatter(job, out + (y + line) * job.out_line_stride, finished, pixels, channels, kind.element)

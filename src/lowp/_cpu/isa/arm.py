@@ -34,9 +34,15 @@ def _narrow(low: Value, high: Value, element: Type) -> Value:
 
 class Arm(Isa):
     a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
+    pairs_interleave = False
 
-    def multiply_add_bytes(self, sums: Value, x: Value, weights: Value) -> Value:
-        return multiply_add_halves(sums, x.to(I16, signed=False), weights.to(I16))
+    def pair_up(self, x: Value, y: Value) -> Value:
+        return concatenate([x, y]).to(I16, signed=False)
+
+    def multiply_add_pairs(self, sums: Value, pairs: Value, weights: Value) -> Value:
+        for half in slice(self.lanes), slice(self.lanes, None):
+            sums = multiply_add_halves(sums, pairs[half], weights[half])
+        return sums
 
     def shift_left_saturating(self, x: Value, shift: Value) -> Value:
         return instruction("sqshl", x.type, x, shift)

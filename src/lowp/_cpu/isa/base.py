@@ -50,6 +50,7 @@ class Isa:
     row_group = 1  # a tile's height is a multiple of this
     a_is_unsigned = True
     arranges_a = False
+    pairs_interleave = True  # or else all first values come before all second ones
     sums_in_vectors = True  # so that the output stage can be fused into the tile
     products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
@@ -125,9 +126,13 @@ class Isa:
             sums = self.dot_pairs(sums, x, y)
         return sums
 
-    def multiply_add_bytes(self, sums: Value, x: Value, weights: Value) -> Value:
-        """`sums + x * weights` for `lanes` uint8 values, and int32 weights that fit int16."""
-        return sums + x.to(I32, signed=False) * weights
+    def pair_up(self, x: Value, y: Value) -> Value:
+        """Twice `lanes` uint8 values as int16, in the order that `pairs_interleave` gives."""
+        return (x.to(I32, signed=False) | y.to(I32, signed=False) << 16).view(I16)
+
+    def multiply_add_pairs(self, sums: Value, pairs: Value, weights: Value) -> Value:
+        """Adds to each lane the products of its pair, with both operands in the order of `pair_up`."""
+        return self.dot_pairs(sums, pairs, weights)
 
     def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
         """The multiply instruction once on each of `sums`, with any values, and how many products that makes."""

@@ -18,10 +18,6 @@ class X86(Isa):
         name = "pmaddw.d" if self.lanes == 16 else "pmadd.wd"
         return sums + sums.code.call(self._intrinsic(name), sums.type, x, y)
 
-    def multiply_add_bytes(self, sums: Value, x: Value, weights: Value) -> Value:
-        # The upper half of each widened byte is zero, so its pair adds nothing.
-        return self.dot_pairs(sums, x.to(I32, signed=False).view(I16), weights.view(I16))
-
     def multiply_high(self, x: Value, multiplier: Value) -> Value:
         # vpmuldq multiplies the even lanes where they lie, so nothing needs widening.
         x, multiplier = x.view(I64), multiplier.view(I64)
