@@ -105,7 +105,7 @@ class _DepthwiseFilters:
         if problem.row_scale is not None:
             fields.point("row_scale", problem.row_scale)
         pairs, down = TapPairs.of(window), np.arange(window.size[0])[:, None] * window.dilation[0]
-        turns, phases = np.divmod(np.arange(pairs.count), pairs.phases)
+        turns, phases = np.divmod(np.arange(pairs.per_line), pairs.phases)
         offsets = (down * pairs.phases + phases) * schedule.fields["phase_stride"]
         offsets += turns * pairs.slot_step * isa.vector_bytes
         fields.point("tap_offsets", offsets.astype(np.int64))

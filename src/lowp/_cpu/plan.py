@@ -169,7 +169,7 @@ def plan_stream(isa: Isa, shape: ProductShape, threads: int) -> Schedule:
     columns = even_part(n, 4096 // (rows + 1), isa.vector_bytes, 1 if m > n else sharing)
     fields = _grid(m, k, n, rows, columns, depth) | {"staged_stride": stride}
     fields["sums_stride"] = 4 * (columns + isa.vector_bytes)
-    regions = {"staged": (rows + 1) * stride, "row_sums": 4 * rows, "sums": (rows + 1) * fields["sums_stride"]}
+    regions = {"staged": rows * stride, "row_sums": 4 * rows, "sums": (rows + 1) * fields["sums_stride"]}
     regions |= _totals(rows, columns)
     return _schedule(isa, _tasks(matrices, fields), threads, cycles, fields, **regions)
 
@@ -206,7 +206,7 @@ def plan_sums(isa: Isa, matrices: int, m: int, k: int, across: bool, threads: in
 class TapPairs(NamedTuple):
     """How a depthwise window's line of taps falls into pairs, phases and slots: see `codegen/depthwise.py`."""
 
-    count: int
+    per_line: int
     phases: int
     slot_step: int  # from one pair to the next of its phase
 
@@ -217,7 +217,7 @@ class TapPairs(NamedTuple):
 
     @property
     def extra_slots(self) -> int:
-        return round_up((self.count - 1) // self.phases * self.slot_step, SLOTS_AT_ONCE)
+        return round_up((self.per_line - 1) // self.phases * self.slot_step, SLOTS_AT_ONCE)
 
 
 def _patch_width(window: Window, pixels: int) -> int:
@@ -234,7 +234,7 @@ def suits_depthwise(window: Window) -> bool:
 def plan_depthwise(isa: Isa, window: Window, out_shape: tuple[int, ...], threads: int) -> Schedule:
     images, out_height, out_width, n = out_shape
     pairs = TapPairs.of(window)
-    steps = window.size[0] * pairs.count
+    steps = window.size[0] * pairs.per_line
     cycles = images * out_height * out_width * parts(n, isa.lanes) * (steps + 8)
     threads = _threads_for(cycles, threads)
 

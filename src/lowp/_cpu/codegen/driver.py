@@ -142,10 +142,8 @@ def stream_driver(module: Module, isa: Isa, transposed: bool, flips: bool) -> No
     with _slices(code, block) as (part, depth):
         k = part * job.slice_depth
         code.call(pack_a, None, *code.arguments[:2], block.a, block.row, block.rows, k, depth)
-        with code.loop(0, depth, isa.vector_bytes) as offset:
-            (staged + block.rows * job.staged_stride + offset).store(code.value(1, I8 * isa.vector_bytes))
-        rows = block.rows + job.needs_column_sums
-        code.call(multiply, None, job.pointer, staged, block.b_at(k), sums, sums_stride, rows, depth, block.columns)
-        with code.loop(0, rows) as row, code.loop(0, block.columns, isa.lanes) as column:
+        extent = block.rows, depth, block.columns
+        code.call(multiply, None, job.pointer, staged, block.b_at(k), sums, sums_stride, *extent)
+        with code.loop(0, block.rows + job.needs_column_sums) as row, code.loop(0, block.columns, isa.lanes) as column:
             total = (row < block.rows).select(_total(block, row, column), block.scratch("column_totals") + 8 * column)
             _carry(total, (sums + row * sums_stride + 4 * column).load(I32 * isa.lanes), part)

@@ -38,18 +38,12 @@ def _sum_lines(code: Function, isa: Isa, strip: Value, depth: Value) -> None:
 
 def _sum_groups(code: Function, isa: Isa, strip: Value, depth: Value) -> None:
     """Fills the header of any other strip."""
-    group = max(isa.depth_group, 4)
-    vectors = isa.strip_columns * group // isa.vector_bytes
-    ones = code.value(1, I8 * isa.vector_bytes)
+    vectors = isa.strip_columns * isa.depth_group // isa.vector_bytes
     sums = [code.variable(0, I32 * isa.lanes) for _ in range(vectors)]
     with code.loop(0, depth, isa.depth_group) as k:
-        size = isa.strip_columns * isa.depth_group
-        values = (strip + STRIP_HEADER_BYTES + k * isa.strip_columns).load(I8 * size)
-        if isa.depth_group == 2:  # make each pair a quad
-            zeros = code.value(0, values.type)
-            values = values.shuffle([n * 2 + i if i < 2 else size for n in range(size // 2) for i in range(4)], zeros)
+        group = strip + STRIP_HEADER_BYTES + k * isa.strip_columns
         for index, total in enumerate(sums):
-            total.set(isa.dot_quads(total, ones, values[index * isa.vector_bytes : (index + 1) * isa.vector_bytes]))
+            total.set(isa.sum_quads(total, (group + index * isa.vector_bytes).load(I8 * isa.vector_bytes)))
     totals = concatenate([total.get() for total in sums])
     while totals.type.lanes > isa.strip_columns:
         totals = totals[::2] + totals[1::2]

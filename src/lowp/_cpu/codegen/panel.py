@@ -104,7 +104,7 @@ def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: in
     b, depth = [panel.b + panel.job.strip_stride * strip for strip in range(strips)], padded_depth(isa, panel.job.k)
     with code.loop(0, panel.rows - (isa.tile_rows - 1), isa.tile_rows) as row:
         start = panel.start_values(seed, row, isa.tile_rows)
-        tile = Tile(panel.a + row * panel.a_stride, panel.a_stride, isa.tile_rows, b)
+        tile = Tile(panel.a + row * panel.a_stride, isa.row_offsets(panel.a_stride, isa.tile_rows), b)
         sums = multiply(code, isa, tile, depth, *start)
         direct, target, stride = panel.destination(row, width)
         panel.store(isa.sums_by_row(sums, isa.tile_rows), row, target, stride)

@@ -1,15 +1,15 @@
 """Thin products with an unprepared B, which is read once where it lies: packing would cost more than multiplying.
 
-Each function leaves int32 raw sums in scratch, a row for each staged row of A. The caller stages a last row
-of ones, whose sums are B's column sums.
+Each function leaves int32 raw sums in scratch, a row for each staged row of A, and then a row of B's column sums
+if the job needs them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-from lowp._cpu.ir import I8, I16, I32, I64, PTR, Function, Module, Operand, Value, Variable, interleave
+from lowp._cpu.ir import I8, I16, I32, I64, PTR, Function, Module, Operand, Value, interleave
 from lowp._cpu.isa import Isa
 from lowp._cpu.records import Job
 
@@ -32,28 +32,48 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Function:
     job, (a, b, sums, sums_stride, rows, depth, columns) = Job(code.arguments[0]), code.arguments[1:]
     width, vector, last = isa.vector_bytes, I32 * isa.lanes, columns - isa.vector_bytes
     a_stride = job.staged_stride
-    with code.loop(0, rows) as row:
-        (a + row * a_stride + depth).store(code.value(0, I8 * LINES_AT_ONCE))  # so that repeated lines add nothing
-        with code.loop(0, columns, width) as column:
-            (sums + row * sums_stride + 4 * column).store(code.value(0, I32 * width))
+    needs_column_sums, all_rows, b_stride = job.needs_column_sums != 0, rows + job.needs_column_sums, job.b_depth_stride
+    with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
+        (sums + row * sums_stride + 4 * column).store(code.value(0, I32 * width))
 
-    with code.loop(0, depth, LINES_AT_ONCE) as k:
-        lines = [b + (k + line).min(depth - 1) * job.b_depth_stride for line in range(LINES_AT_ONCE)]
+    def accumulate(
+        row: Value, column: Value, quads: list[list[Value]], add: Callable[[Value, int, Value], Value]
+    ) -> None:
+        for part in range(4):
+            slot = sums + row * sums_stride + 4 * (column + part * isa.lanes)
+            total = slot.load(vector)
+            for index, weights in enumerate(quads):
+                total = add(total, index, weights[part])
+            slot.store(total)
+
+    def add_lines(k: Value, load: Callable[[int, Value], Value]) -> None:
         with code.loop(0, columns, width) as column:
-            loaded = [_load_b(isa, line + column.min(last), flips) for line in lines]
+            corner = b + k * b_stride + column.min(last)
+            loaded = [load(line, corner + line * b_stride) for line in range(LINES_AT_ONCE)]
             quads = [_quads(loaded[first : first + 4]) for first in range(0, LINES_AT_ONCE, 4)]
             with code.loop(0, rows) as row:
-                corner = a + row * a_stride + k
-                activations = [(corner + 4 * index).load(I32).splat(isa.lanes).view(I8) for index in range(len(quads))]
-                for part in range(4):
-                    slot = sums + row * sums_stride + 4 * (column + part * isa.lanes)
-                    total = slot.load(vector)
-                    for values, weights in zip(activations, quads, strict=True):
-                        total = isa.dot_quads(total, values, weights[part])
-                    slot.store(total)
+                values = a + row * a_stride + k
+                activations = [(values + 4 * index).load(I32).splat(isa.lanes).view(I8) for index in range(len(quads))]
+                accumulate(row, column, quads, lambda total, i, weights: isa.dot_quads(total, activations[i], weights))
+            with code.when(needs_column_sums):
+                accumulate(rows, column, quads, lambda total, _, weights: isa.sum_quads(total, weights))
+
+    def whole_line(_: int, pointer: Value) -> Value:
+        (pointer + LINES_AT_ONCE * b_stride).prefetch()
+        return _load_b(isa, pointer, flips)
+
+    def line_or_zeros(line: int, pointer: Value) -> Value:
+        inside = whole + line < depth
+        return inside.select(_load_b(isa, inside.select(pointer, b + last), flips), 0)
+
+    whole = depth & -LINES_AT_ONCE
+    with code.loop(0, whole, LINES_AT_ONCE) as k:
+        add_lines(k, whole_line)
+    with code.when(whole < depth):
+        add_lines(whole, line_or_zeros)
 
     order = [index // 4 % 4 * isa.lanes + index // 16 * 4 + index % 4 for index in range(width)]
-    with code.loop(0, rows) as row, code.loop(0, columns, width) as column:
+    with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
         line = sums + row * sums_stride
         (line + 4 * column.min(last)).store((line + 4 * column).load(I32 * width).shuffle(order))
     return code
@@ -67,30 +87,38 @@ def _quads(lines: Sequence[Value]) -> list[Value]:
 
 
 def along_columns(module: Module, isa: Isa, flips: bool) -> Function:
-    """For a B whose columns are contiguous, and at least a vector deep. It takes two rows by four columns at a time."""
+    """For a B whose columns are contiguous, and at least a vector deep. It takes four columns at a time."""
     code = module.function("along_columns", _PARAMETERS)
     job, (a, b, sums, sums_stride, rows, depth, columns) = Job(code.arguments[0]), code.arguments[1:]
     width, last = isa.vector_bytes, depth - isa.vector_bytes
     # The last vector ends where the columns do, and skips the bytes that its neighbour has counted.
     unseen = (code.constant(I8, range(width)) >= (-depth & width - 1).to(I8)).to(I8)
 
-    def accumulate(totals: list[list[Variable]], a: list[Value], b: list[Value], k: Value, mask: Operand) -> None:
-        loaded = [_load_b(isa, pointer + k, flips) for pointer in b]
-        for line, pointer in zip(totals, a, strict=True):
-            values = (pointer + k).load(I8 * width) & mask
-            for total, vector in zip(line, loaded, strict=True):
-                total.set(isa.dot_quads(total, values, vector))
-
-    with code.loop(0, columns, 4) as column, code.loop(0, rows, 2) as row:
+    def add_columns(column: Value, row: Operand, sums_columns: bool) -> None:
         weights = [b + (column + index).min(columns - 1) * job.b_column_stride for index in range(4)]
-        pair = [row, (row + 1).min(rows - 1)]
-        activations = [a + index * job.staged_stride for index in pair]
-        totals = [[code.variable(0, I32 * isa.lanes) for _ in weights] for _ in pair]
+        products, totals = ([code.variable(0, I32 * isa.lanes) for _ in weights] for _ in range(2))
+
+        def accumulate(k: Value, mask: Operand) -> None:
+            values = (a + row * job.staged_stride + k).load(I8 * width)
+            for product, total, pointer in zip(products, totals, weights, strict=True):
+                (pointer + k + 4 * job.b_column_stride).prefetch()
+                vector = _load_b(isa, pointer + k, flips) & mask
+                product.set(isa.dot_quads(product, values, vector))
+                if sums_columns:
+                    total.set(isa.sum_quads(total, vector))
+
         with code.loop(0, last, width) as k:
-            accumulate(totals, activations, weights, k, -1)
-        accumulate(totals, activations, weights, last, unseen)
-        for index, line in zip(pair, totals, strict=True):
-            (sums + index * sums_stride + 4 * column).store(_sum_each(line))
+            accumulate(k, -1)
+        accumulate(last, unseen)
+        (sums + row * sums_stride + 4 * column).store(_sum_each(products))
+        if sums_columns:
+            (sums + rows * sums_stride + 4 * column).store(_sum_each(totals))
+
+    with code.loop(0, columns, 4) as column:
+        with code.when(job.needs_column_sums != 0):
+            add_columns(column, 0, sums_columns=True)
+        with code.loop(job.needs_column_sums, rows) as row:
+            add_columns(column, row, sums_columns=False)
     return code
 
 

@@ -58,7 +58,7 @@ class Amx(Avx512Vnni):
         for register, row, column in _accumulators(tile.rows, 16 * len(tile.strips)):
             a, b = _FIRST_A + row // 16, _FIRST_B + column // 16
             if column == 0:
-                self.instruction(code, "tileloadd64", [a], tile.row(row), tile.a_stride)
+                self.instruction(code, "tileloadd64", [a], tile.row(row), tile.row_offsets[1])
             if row == 0:
                 self.instruction(code, "tileloadd64", [b], tile.strips[column // 16], 64)
             self.instruction(code, "tdpbusd", [register, a, b])

@@ -50,6 +50,10 @@ class Avx2(X86):
             sums = self.in_order(self.dot_pairs(sums, self.byte_pairs(a & part, b), ones))
         return sums
 
+    def sum_quads(self, sums: Value, b: Value) -> Value:
+        pairs = self.byte_pairs(b.code.value(1, b.type), b)
+        return self.dot_pairs(sums, pairs, b.code.value(1, pairs.type))
+
     def dot_folded(self, sums: Value, magnitudes: Value, signs: Value, b: Value) -> Value:
         return self.in_order(self.dot_pairs(sums, self.byte_pairs(magnitudes.view(I8), b), signs.view(I16)))
 

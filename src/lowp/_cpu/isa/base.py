@@ -20,12 +20,15 @@ class Tile(NamedTuple):
     """Where one tile's operands are, at some depth."""
 
     a: Value
-    a_stride: Value
-    rows: int
+    row_offsets: Sequence[Value]
     strips: Sequence[Value]
 
+    @property
+    def rows(self) -> int:
+        return len(self.row_offsets)
+
     def row(self, index: int) -> Value:
-        return self.a + self.a_stride * index
+        return self.a + self.row_offsets[index]
 
 
 class Isa:
@@ -52,6 +55,7 @@ class Isa:
     arranges_a = False
     pairs_interleave = True  # or else all first values come before all second ones
     sums_in_vectors = True  # so that the output stage can be fused into the tile
+    prefetch_bytes = 0  # how far ahead in B a tile of few rows asks
     products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
     def is_usable(self, features: frozenset[str]) -> bool:
@@ -82,6 +86,9 @@ class Isa:
 
     def end_task(self, code: Function) -> None:
         """Runs after a task's last tile."""
+
+    def row_offsets(self, stride: Value, rows: int) -> list[Value]:
+        return [stride * row for row in range(rows)]
 
     def load_sums(self, code: Function, start: Value, stride: Value, rows: int, columns: int) -> list[Value]:
         """The tile's accumulators, in whatever order `step` likes, from rows of int32."""
@@ -125,6 +132,10 @@ class Isa:
         for x, y in zip(_split_bytes(a, not self.a_is_unsigned), _split_bytes(b, True), strict=True):
             sums = self.dot_pairs(sums, x, y)
         return sums
+
+    def sum_quads(self, sums: Value, b: Value) -> Value:
+        """Adds to each int32 lane its four int8 values."""
+        return self.dot_quads(sums, b.code.value(1, b.type), b)
 
     def pair_up(self, x: Value, y: Value) -> Value:
         """Twice `lanes` uint8 values as int16, in the order that `pairs_interleave` gives."""

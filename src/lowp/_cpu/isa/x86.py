@@ -11,6 +11,13 @@ _CURRENT_ROUNDING = 4
 
 
 class X86(Isa):
+    prefetch_bytes = 1024  # tuned on Skylake-SP
+
+    def row_offsets(self, stride: Value, rows: int) -> list[Value]:
+        # Left alone, LLVM finds each row from the last, with a chain of adds in the inner loop.
+        offsets = super().row_offsets(stride, rows)
+        return [offsets[0], *(offset.opaque() for offset in offsets[1:])] if self.sums_in_vectors else offsets
+
     def _intrinsic(self, name: str) -> str:
         return f"llvm.x86.avx512.{name}.512" if self.lanes == 16 else f"llvm.x86.avx2.{name}"
 
