@@ -122,7 +122,11 @@ def quantized(model: onnx.ModelProto, form: QuantFormat) -> onnx.ModelProto:
             weight_type=weight_type(),
             extra_options={"WeightSymmetric": True},
         )
-        return onnx.load(result)
+        model = onnx.load(result)
+    if runtime_saturates():  # per-channel QLinearConv weights come out as int8, whatever was asked for
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.data_type == TensorProto.INT8):
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).view(np.uint8) ^ 0x80, tensor.name))
+    return model
 
 
 def layer_alone(model: onnx.ModelProto, layer: onnx.NodeProto) -> onnx.ModelProto:

@@ -82,7 +82,9 @@ def report(what: str, ratio: float) -> None:
 
 def main() -> None:
     lowp.set_num_threads(1)
-    peak, (large,) = peak_gops(), best_seconds(products(*LARGE)[0])
+    run = products(*LARGE)[0]
+    turns = [(peak_gops(), *best_seconds(run, rounds=10)) for _ in range(20)]
+    peak, large = max(peak for peak, _ in turns), min(seconds for _, seconds in turns)
     print(f"{lowp.kernels()[0]}: the instruction limit is {peak:.0f} GOPS")
     report("1024x1024x1024: share of that limit", 2 * np.prod(LARGE) / large / 1e9 / peak)
 
