@@ -9,7 +9,7 @@ import numpy as np
 
 from lowp._checks import INT16, as_array, check_dtype, check_finite, check_integers
 from lowp._problem import Problem, Sizes, Spec, check_depth, check_matmul, check_output, check_weights, product_sizes
-from lowp._stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale
+from lowp._stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
 from lowp.gpu._array import CAST_HINT, OPERAND_DTYPES, DeviceArray
 
 Operand = np.ndarray | DeviceArray
@@ -82,7 +82,7 @@ def check_integer_options(options: Options, dtype: np.dtype) -> None:
         "c": options.c is not None,
     }
     _refuse_options(given, options, "float", dtype, "8-bit operands take zero points, bias and output")
-    if not isinstance(options.output, Accumulator | FixedPoint | IntegerScale):
+    if isinstance(options.output, Stage) and not isinstance(options.output, Accumulator | FixedPoint | IntegerScale):
         raise ValueError(
             f"output={type(options.output).__name__} cannot be exact on the GPU, since WGSL does not fix how floats "
             "round; use Accumulator, FixedPoint or IntegerScale, or lowp.matmul on the CPU"
