@@ -58,6 +58,14 @@ MUTATIONS = [
         _STAGES,
         {"x86 high product: ties down": ("(multiplier >> 32) + 2**30", "(multiplier >> 32) + (2**30 - 1)")},
     ),
+    *_in(
+        "_cpu/codegen/folded.py",
+        _RANDOM,
+        {
+            "folded signs: no correction": ("total.set(total + correction)", "total.set(total)"),
+            "folded signs: tail mask": (" & last_bytes", ""),
+        },
+    ),
     *_in("_cpu/codegen/sums.py", _RANDOM, {"row sum: tail mask": ("< (length - whole)", "<= (length - whole)")}),
     *_in("_cpu/codegen/pack.py", _GUARDS, {"packing: reads past a tail": (" & (count == width)", "")}),
     *_in(

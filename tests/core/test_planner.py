@@ -26,7 +26,6 @@ def assert_covers(size, block, count):
 @given(ISAS, sizes(10), sizes(24), sizes(30), sizes(24), st.booleans(), st.booleans(), THREADS, CACHES)
 def test_a_products_blocks_cover_it_in_little_scratch(isa, matrices, m, k, n, packs_b, wide, threads, l2_bytes):
     shape = ProductShape(matrices=matrices, m=m, k=k, n=n, packs_b=packs_b, wide=wide or k > 8192)
-    isa = isa.for_rows(m)
     schedule = plan_product(isa, shape, threads, l2_bytes)
     grid = schedule.fields
     assert_covers(m, grid["block_rows"], grid["row_blocks"])
@@ -55,7 +54,7 @@ def test_depthwise_blocks_cover_the_result_in_little_scratch(isa, geometry, out_
 def test_small_products_stay_on_the_caller_and_large_ones_use_every_thread(isa, packs_b):
     def threads(matrices, m, k, n):
         shape = ProductShape(matrices=matrices, m=m, k=k, n=n, packs_b=packs_b, wide=False)
-        return plan_product(isa.for_rows(m), shape, 8, MIB).threads
+        return plan_product(isa, shape, 8, MIB).threads
 
     assert threads(1, 1, 16, 16) == threads(1, 16, 16, 16) == 1
     for large in ((1, 1024, 1024, 1024), (1, 1, 4096, 4096), (1, 100_000, 32, 16), (96, 128, 64, 128)):

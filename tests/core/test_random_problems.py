@@ -9,6 +9,8 @@ from draws import Draw
 
 import lowp
 from lowp._cpu import isa as isas
+from lowp._cpu.codegen.folded import _MOST_ROWS_WITH_XOR
+from lowp._cpu.isa.avx2 import Avx2
 
 BOTH_WAYS = pytest.mark.parametrize("prepared", [False, True], ids=["matmul", "prepared"])
 
@@ -22,13 +24,13 @@ def test_any_arguments(kernel, kind):
 @BOTH_WAYS
 def test_each_dimension_from_zero_to_past_two_tiles(kernel, prepared):
     isa = isas.choose(kernel)
-    tall = isa.for_rows(1000)
-    m, k, n = isa.tile_rows + 1, isa.vector_bytes + 3, isa.tile_columns + 1
-    shapes = [(rows, k, n) for rows in range(2 * m + 1)]
-    if tall is not isa:
-        shapes += [(tall.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
-        shapes += [(7, depth, 65) for depth in range(134)] + [(7, 67, columns) for columns in range(131)]
-    shapes += [(m, depth, n) for depth in range(2 * k)] + [(m, k, columns) for columns in range(2 * n + 1)]
+    heights, k, n = [isa.tile_rows + 1], isa.vector_bytes + 3, isa.tile_columns + 1
+    if isinstance(isa, Avx2):  # its tile is a whole block, multiplied in one of two ways
+        heights, k = [2, _MOST_ROWS_WITH_XOR + 1], isa.chunk_depth + 3
+    shapes = [(rows, k, n) for rows in range(2 * heights[-1] + 1)]
+    shapes += [(isa.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
+    for m in heights:
+        shapes += [(m, depth, n) for depth in range(2 * k)] + [(m, k, columns) for columns in range(2 * n + 1)]
     for seed, sizes in enumerate(shapes):
         problems.product(Draw(seed), sizes, prepared)
 
@@ -39,6 +41,13 @@ def test_every_mix_of_signs_and_extremes_in_four_neighbouring_products(kernel, r
     layer = lowp.prepare(quads.T)
     result = np.concatenate([layer(a) for a in quads.reshape(-1, rows, 4)])
     assert np.array_equal(result, quads.astype(np.int64) @ quads.T)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_every_mix_of_signs_and_extremes_against_an_unprepared_b(kernel, order):
+    rows = np.repeat([*itertools.product((-128, -1, 0, 1, 127), repeat=2)], 32, axis=0).reshape(25, 64).astype(np.int8)
+    b = np.tile(rows.T, 3).copy(order)
+    assert np.array_equal([lowp.matmul(a, b) for a in rows], rows.astype(np.int64) @ b)
 
 
 @BOTH_WAYS

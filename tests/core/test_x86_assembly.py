@@ -15,11 +15,12 @@ from lowp._cpu.codegen.stage import StageKind
 from lowp._cpu.codegen.tile import tiles
 from lowp._cpu.isa import REGISTRY, usable
 from lowp._cpu.isa.amx import CONFIGURATION
+from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.x86 import X86
 
 X86_ISAS = {isa.name: isa for isa in REGISTRY if isinstance(isa, X86)}
 TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
-SPILL = r"\(%rsp|-\d+\(%rbp\)"
+SPILL = r"\(%rsp.*%[yz]mm|%[yz]mm.*\(%rsp"  # of a vector
 DOT_INSTRUCTIONS = {
     "avx2": r"\tvpmaddubsw\t.*%ymm",
     "avx512bw": r"\tvpmaddubsw\t.*%zmm",
@@ -38,7 +39,7 @@ def inner_loops(assembly):
 def test_the_full_tile_runs_its_instruction_without_spilling(name):
     isa = X86_ISAS[name]
     modules = [(tiles,), (panels, StageKind("float32_scale", 1))] if isa.sums_in_vectors else [(tiles,)]
-    accumulators = isa.tile_rows // isa.row_group * isa.tile_strips
+    accumulators = isa.tile_strips * (1 if isinstance(isa, Avx2) else isa.tile_rows // isa.row_group)
     for generator, *variant in modules:
         loops = inner_loops(jit.assembly(generator, isa, *variant, target=TARGET))
         full = [loop for loop in loops if len(re.findall(DOT_INSTRUCTIONS[name], loop)) >= accumulators]
@@ -48,7 +49,7 @@ def test_the_full_tile_runs_its_instruction_without_spilling(name):
 
 @pytest.mark.parametrize("name", ["avx2", "avx512bw"])
 def test_a_folded_tile_has_the_saturating_kernels_vector_instructions_and_no_others(name):
-    isa = X86_ISAS[name].for_rows(1000)
+    isa = X86_ISAS[name]
     loops = inner_loops(jit.assembly(tiles, isa, target=TARGET))
     counts = [Counter(re.findall(r"^\t(v\w+)", loop, re.MULTILINE)) for loop in loops]
     vectors = 8 * isa.tile_strips
@@ -68,8 +69,7 @@ def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
         for seed in range(12):
             kind(Draw(seed))
     for generator, variant in {(generator, variant) for generator, _, variant in jit._units}:
-        for form in {X86_ISAS[name], X86_ISAS[name].for_rows(1000)}:
-            assert "\tret" in jit.assembly(generator, form, *variant, target=TARGET)
+        assert "\tret" in jit.assembly(generator, X86_ISAS[name], *variant, target=TARGET)
 
 
 @pytest.mark.parametrize("driver", [narrow_driver, wide_driver])

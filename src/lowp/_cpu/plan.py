@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lowp._cpu.codegen.depthwise import SLOTS_AT_ONCE, TILE_PIXELS
 from lowp._cpu.codegen.pack import CHUNK_DEPTH
 from lowp._cpu.codegen.stream import LINES_AT_ONCE
-from lowp._cpu.isa.avx2 import Folded
+from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa, round_up
 from lowp._cpu.records import Queue, Worker
 from lowp._window import Window
@@ -120,7 +120,7 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
     # A block of A stays in the level 2 cache while B's panels pass it.
     most_rows = min(max(min(l2_bytes, 2 << 20) // 4 // padded, 48), _MOST_ROWS)
     row_unit = isa.tile_rows
-    if isinstance(isa, Folded):
+    if isinstance(isa, Avx2):
         most_rows, row_unit = min(max(_FOLDED_A_BYTES // isa.arranged_row_bytes(padded), 96), isa.tile_rows), 1
     # Threads split whichever operand is larger, and each reads all of the other.
     by_rows = m > most_rows or m > n

@@ -104,11 +104,9 @@ class Product:
         contiguous = b is not None and (self._transposed or b.column_stride == 1)
         self.streams_b = contiguous and suits_streaming(isa, self.shape, self._transposed)
         if self.streams_b:
-            self._form = isa
             self.schedule = plan_stream(isa, self.shape, threads.available(team))
         else:
-            self._form = isa.for_rows(path.m)
-            self.schedule = plan_product(self._form, self.shape, threads.available(team), host.l2_bytes())
+            self.schedule = plan_product(isa, self.shape, threads.available(team), host.l2_bytes())
 
     @property
     def vector_bytes(self) -> int:
@@ -120,12 +118,16 @@ class Product:
         return padded + sum(values.nbytes for values in checked if values is not None)
 
     def _reads_a_in_place(self, fields: Fields) -> bool:
-        isa, shape, values = self._form, self.shape, fields.values
-        as_is = not (isa.arranges_a or isa.row_group > 1 or values["a_flip"] or values["needs_row_sums"])
+        isa, shape, values = self._isa, self.shape, fields.values
+        needs_staging = self.streams_b or isa.row_group > 1 or values["a_flip"] or values["needs_row_sums"]
+        if needs_staging or values["a_depth_stride"] != 1:
+            return False
+        if isa.arranges_a:
+            return shape.k % isa.vector_bytes == 0
         # Rows a multiple of 1 KiB apart share cache sets, which costs more than a copy if many panels read them.
         clashes = values["a_row_stride"] % 1024 == 0 and shape.m > 1
         few_panels = shape.n <= _MOST_PANELS_FOR_CLASHING_ROWS * isa.tile_columns
-        return as_is and values["a_depth_stride"] == 1 and shape.k % isa.depth_step == 0 and (few_panels or not clashes)
+        return shape.k % isa.depth_step == 0 and (few_panels or not clashes)
 
     def call(
         self,
@@ -136,9 +138,9 @@ class Product:
         reader: Fields | None = None,
     ) -> Call:
         """The call for arrays laid out as `out` and `inputs`. `reader` replaces the plain reading of A's rows."""
-        isa, problem, (a, b, result) = self._form, self._problem, self._operands
+        isa, problem, (a, b, result) = self._isa, self._problem, self._operands
         fields = term_fields(problem, self._path, self._terms, epilogue, flip_shift(problem.a_dtype, isa.a_is_unsigned))
-        packing = jit.load(packers, self._isa)
+        packing = jit.load(packers, isa)
         fields.set(copy=packing["copy"], a_depth_stride=a.column_stride, out_column_stride=result.column_stride)
         if reader:
             fields.include(reader)
@@ -153,7 +155,7 @@ class Product:
             fields.set(pack_b=packing["pack_b"], strip_stride=isa.strip_bytes(slice_depth(self.shape.k)))
             fields.set(b_depth_stride=b.strides[-2], b_column_stride=b.column_stride)
         if self.shape.wide or self.streams_b:
-            fields.set(finish=jit.load(finishers, self._isa, epilogue.kind, RawSums(64))["finish"], row_totals_step=8)
+            fields.set(finish=jit.load(finishers, isa, epilogue.kind, RawSums(64))["finish"], row_totals_step=8)
         else:
             fields.set(panel=jit.load(panels, isa, epilogue.kind)["panel"])
         if self.streams_b:

@@ -11,19 +11,22 @@ from lowp._cpu.codegen.pack import READ_ROWS, padded_depth
 from lowp._cpu.codegen.sums import sum_run
 from lowp._cpu.ir import BOOL, I8, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.isa import Isa
-from lowp._cpu.isa.avx2 import Folded
+from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.records import Job
 
 
 def _pack_a(module: Module, isa: Isa, arranges: bool) -> Function:
-    """Has the job's reader stage the rows as bytes, then sums and arranges them as needed."""
+    """Has the job's reader stage the rows as bytes, unless they will do in place, then sums and arranges them."""
     code = module.function("pack_a", READ_ROWS)
-    job, worker, rows, depth = Job(code.arguments[0]), code.arguments[1], code.arguments[4], code.arguments[6]
-    code.call(job.read_rows, None, *code.arguments)
-    staged, stride = worker + job.staged_at, job.staged_stride
+    job, (worker, a, first_row, rows, first_k, depth) = Job(code.arguments[0]), code.arguments[1:]
+    in_place = job.a_in_place != 0
+    with code.when(~in_place):
+        code.call(job.read_rows, None, *code.arguments)
+    staged = in_place.select(a + first_row * job.a_row_stride + first_k, worker + job.staged_at)
+    stride = in_place.select(job.a_row_stride, job.staged_stride)
     with code.when(job.needs_row_sums != 0), code.loop(0, rows) as row:
         (worker + job.row_sums_at + 4 * row).store(sum_run(isa, staged + row * stride, depth))
-    if arranges and isinstance(isa, Folded):
+    if arranges and isinstance(isa, Avx2):
         folded.arrange(isa, worker + job.arranged_at, staged, stride, rows, depth)
     elif arranges:
         with code.loop(0, rows, isa.row_group) as row:
@@ -42,7 +45,7 @@ def _operands(
     """One slice of the block's A, its stride, and its packed B."""
     job, worker = block.job, block.worker
     k, several = part * job.slice_depth, job.slices > 1
-    in_place = job.a_in_place != 0
+    in_place = (job.a_in_place != 0) & (not isa.arranges_a)
     with code.when(~in_place & (several | (worker.packed_a != block.a_key))):
         code.call(pack_a, None, job.pointer, worker.pointer, block.a, block.row, block.rows, k, depth)
         worker.packed_a = block.a_key

@@ -8,11 +8,12 @@ vpmaddubsw gives `u0 * b0 + u1 * b1` in 16 bits, which always fits if neither `u
 vpmaddwd applies `s` while it widens, and the `- a1` terms add up to one correction for the row. Four depths of B
 then have four variants, which are laid out in the level 1 cache, a chunk of the depth at a time. Each four values
 of A only say which variant to load, so the loop has the saturating kernel's three vector instructions and no others.
+A few rows would not repay laying the variants out, so each makes its own with a fourth instruction, an XOR.
 
 Arranged A, for one tile:
 
     | chunk 0: row 0 | row 1 | ... | chunk 1: row 0 | ... | int32 corrections |
-               magnitudes, int16 signs, int32 offsets of variants: `_CHUNK` bytes each
+               magnitudes, int16 signs, int32 variants (offsets, or XOR masks): `_CHUNK` bytes each
 """
 
 from __future__ import annotations
@@ -21,105 +22,147 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from lowp._cpu.ir import I8, I16, I32, I64, Function, Operand, Value, Variable
-from lowp._cpu.isa.avx2 import Folded
+from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES
 
-_CHUNK = Folded.chunk_depth
+_CHUNK = Avx2.chunk_depth
 _RECORD_BYTES = 3 * _CHUNK
 _COMPLEMENTS = 0, 0xFF00, 0xFF000000, 0xFF00FF00
-
-
 _LOOKAHEAD = 12  # how far ahead, in depth, a variant's address is worked out; tuned on Skylake-SP
+_MOST_ROWS_WITH_XOR = 10  # tuned on Zen 3, like the next
+_PREFETCHED_DEPTH = 32
 
 
-def _chunk(a: Value, rows: Value, k: Operand) -> Value:
-    return a + rows * 3 * k
+def _record(a: Value, rows: Value, row: Operand, k: Value) -> Value:
+    return a + rows * 3 * (k & -_CHUNK) + row * _RECORD_BYTES + (k & _CHUNK - 1)
 
 
 def _corrections(a: Value, rows: Value, depth: Value) -> Value:
-    return _chunk(a, rows, (depth + (_CHUNK - 1)) & -_CHUNK)
+    return a + rows * 3 * ((depth + (_CHUNK - 1)) & -_CHUNK)
 
 
-def arrange(isa: Folded, target: Value, source: Value, stride: Value, rows: Value, depth: Value) -> None:
-    """From rows of int8 in scratch, which it reads on to a whole vector."""
+def arrange(isa: Avx2, target: Value, source: Value, stride: Value, rows: Value, depth: Value) -> None:
+    """From rows of int8, which it reads on to a whole vector. Magnitudes are zero from `depth` to there."""
     code, width, variant_bytes = target.code, isa.vector_bytes, 4 * isa.tile_columns
     zero, whole = code.value(0, I32 * isa.lanes), depth & -width
     last_bytes = (code.constant(I8, range(width)) < (depth - whole).to(I8)).to(I8)
     offset_steps = code.constant(I16, [-variant_bytes, -2 * variant_bytes] * isa.lanes)
 
-    def fold(values: Value, k: Value) -> None:
+    def fold(values: Value, k: Value, as_masks: bool) -> None:
         pairs = values.view(I16)
         first = pairs << 8
         differ = (first ^ pairs) >> 15
-        record = _chunk(target, rows, k & -_CHUNK) + row * _RECORD_BYTES + (k & _CHUNK - 1)
+        record = _record(target, rows, row, k)
         record.store(values.max(-values))
         (record + _CHUNK).store(first >> 15 | 1)
-        (record + 2 * _CHUNK).store(isa.dot_pairs(zero, differ, offset_steps))
+        (record + 2 * _CHUNK).store(differ << 8 if as_masks else isa.dot_pairs(zero, differ, offset_steps))
         correction.set(isa.dot_pairs(correction, differ, pairs >> 8))
 
-    with code.loop(0, rows) as row:
-        line, correction = source + row * stride, code.variable(zero)
-        with code.loop(0, whole, width) as k:
-            fold((line + k).load(I8 * width), k)
-        with code.when(whole < depth):
-            fold((line + whole).load(I8 * width) & last_bytes, whole)
-        (_corrections(target, rows, depth) + 4 * row).store(correction.reduce("add"))
+    for as_masks, branch in zip((True, False), code.either(rows <= _MOST_ROWS_WITH_XOR), strict=True):
+        with branch, code.loop(0, rows) as row:
+            line, correction = source + row * stride, code.variable(zero)
+            with code.loop(0, whole, width) as k:
+                fold((line + k).load(I8 * width), k, as_masks)
+            with code.when(whole < depth):
+                fold((line + whole).load(I8 * width) & last_bytes, whole, as_masks)
+            (_corrections(target, rows, depth) + 4 * row).store(correction.reduce("add"))
 
 
-def _multiply(isa: Folded, sums: Sequence[Variable], record: Value, variants: Value, depth: int) -> None:
-    """One row's products over `depth`, with no loop."""
-    row_bytes, addresses = 4 * isa.tile_columns, {}
-    centre = depth * row_bytes // 2  # AVX-512's short displacements reach 8 KiB each way
-    for k in range(-_LOOKAHEAD, depth, 4):
-        if k + _LOOKAHEAD < depth:
-            offset = (record + (k + _LOOKAHEAD + 2 * _CHUNK)).load(I32).to(I64, signed=False)
-            # An address with an index would cost Intel's cores an extra slot in each multiply.
-            addresses[k + _LOOKAHEAD] = (variants + centre + offset).opaque()
-        if k >= 0:
-            magnitudes, signs = ((record + (k + plane * _CHUNK)).load(I32).splat(isa.lanes) for plane in range(2))
-            for index, total in enumerate(sums):
-                weights = addresses[k] + (k * row_bytes - centre + index * isa.vector_bytes)
-                total.set(isa.dot_folded(total, magnitudes, signs, weights.load(I8 * isa.vector_bytes)))
+class _Tile:
+    """The arguments of `tile`, for a panel `strips` wide."""
 
+    def __init__(self, code: Function, isa: Avx2, strips: int) -> None:
+        self.code, self.isa, self.strips = code, isa, strips
+        self.start, self.start_stride, self.a, _, self.b, self.strip_stride, self.depth, self.target, self.rows, _ = (
+            code.arguments
+        )
+        self.vector, self.row_bytes = I32 * isa.lanes, 4 * isa.tile_columns
+        self.offsets = range(0, strips * isa.vector_bytes, isa.vector_bytes)
 
-def tile(code: Function, isa: Folded, strips: int) -> None:
-    """The body of `tile` for any number of rows. The variants go after the target's `tile_rows` rows."""
-    start, start_stride, a, _, b, strip_stride, depth, target, rows, _ = code.arguments
-    vector, row_bytes = I32 * isa.lanes, 4 * isa.tile_columns
-    offsets = range(0, strips * isa.vector_bytes, isa.vector_bytes)
-    variants, corrections = target + isa.tile_rows * row_bytes, _corrections(a, rows, depth)
+    def packed(self, strip: int, k: Value) -> Value:
+        return self.b + self.strip_stride * strip + STRIP_HEADER_BYTES + k * self.isa.strip_columns
 
     @contextmanager
-    def each_row() -> Iterator[tuple[list[Variable], Value]]:
-        with code.loop(0, rows) as row:
-            sums = [code.variable((source + row * stride + offset).load(vector)) for offset in offsets]
-            with code.when(first == 0):
-                correction = (corrections + 4 * row).load(I32).splat(isa.lanes)
+    def each_row(self, first: Value) -> Iterator[tuple[Value, list[Variable]]]:
+        """A loop over the rows, with their sums up to the depth `first` in registers."""
+        code, begins = self.code, first == 0
+        source, stride = begins.select(self.start, self.target), begins.select(self.start_stride, self.row_bytes)
+        corrections = _corrections(self.a, self.rows, self.depth)
+        with code.loop(0, self.rows) as row:
+            sums = [code.variable((source + row * stride + offset).load(self.vector)) for offset in self.offsets]
+            with code.when(begins):
+                correction = (corrections + 4 * row).load(I32).splat(self.isa.lanes)
                 for total in sums:
                     total.set(total + correction)
-            yield sums, _chunk(a, rows, first) + row * _RECORD_BYTES
-            for total, offset in zip(sums, offsets, strict=True):
-                (target + row * row_bytes + offset).store(total)
+            yield row, sums
+            for total, offset in zip(sums, self.offsets, strict=True):
+                (self.target + row * self.row_bytes + offset).store(total)
 
-    with code.loop(0, depth.max(1), _CHUNK) as first:
-        count = (depth - first).min(_CHUNK)
-        with code.loop(0, count, 4) as k:
-            for strip, offset in enumerate(offsets):
-                packed = b + strip_stride * strip + STRIP_HEADER_BYTES + (first + k) * isa.strip_columns
-                (packed + _CHUNK * isa.strip_columns).prefetch(level=2)
-                weights = packed.load(vector)
-                for index, complement in enumerate(_COMPLEMENTS):
-                    (variants + k * row_bytes + (index * row_bytes + offset)).store(weights ^ complement)
-        source, stride = (first == 0).select(start, target), (first == 0).select(start_stride, row_bytes)
-        unrolls = strips == isa.tile_strips  # for narrower tiles too, it would only slow the first call
-        whole, ragged = code.either((count == _CHUNK) & unrolls)
-        with whole:
-            if unrolls:
-                with each_row() as (sums, record):
-                    _multiply(isa, sums, record, variants, _CHUNK)
-        with ragged, each_row() as (sums, record):
-            done: Operand = 0
-            for step in (32, 8, 4) if unrolls else (16, 4):
-                with code.loop(done, count & -step, step) as k:
-                    _multiply(isa, sums, record + k, variants + k * row_bytes, step)
-                done = count & -step
+    def with_xor(self) -> None:
+        code, isa = self.code, self.isa
+        line_depth = 64 // isa.strip_columns  # strips end on a cache line, and any junk in it meets zeros
+        with self.each_row(code.value(0)) as (row, sums), code.loop(0, self.depth, line_depth) as k:
+            record, strips = _record(self.a, self.rows, row, k), [self.packed(strip, k) for strip in range(self.strips)]
+            for strip in strips:
+                (strip + _PREFETCHED_DEPTH * isa.strip_columns).prefetch()
+            for quad in range(0, line_depth, 4):
+                planes = (record + (quad + plane * _CHUNK) for plane in range(3))
+                magnitudes, signs, mask = (plane.load(I32).splat(isa.lanes) for plane in planes)
+                for strip, total in zip(strips, sums, strict=True):
+                    weights = (strip + quad * isa.strip_columns).load(self.vector) ^ mask
+                    total.set(isa.dot_folded(total, magnitudes, signs, weights.view(I8)))
+
+    def with_variants(self) -> None:
+        """The variants go after the target's `tile_rows` rows."""
+        code, variants = self.code, self.target + self.isa.tile_rows * self.row_bytes
+        unrolls = self.strips == self.isa.tile_strips  # for narrower tiles too, it would only slow the first call
+        with code.loop(0, self.depth.max(1), _CHUNK) as first:
+            count = (self.depth - first).min(_CHUNK)
+            with code.loop(0, count, 4) as k:
+                self._lay_out(variants + k * self.row_bytes, first + k)
+            whole, ragged = code.either((count == _CHUNK) & unrolls)
+            with whole:
+                if unrolls:
+                    with self.each_row(first) as (row, sums):
+                        self._multiply(sums, _record(self.a, self.rows, row, first), variants, _CHUNK)
+            with ragged, self.each_row(first) as (row, sums):
+                record = _record(self.a, self.rows, row, first)
+                done: Operand = 0
+                for step in (32, 8, 4) if unrolls else (16, 4):
+                    with code.loop(done, count & -step, step) as k:
+                        self._multiply(sums, record + k, variants + k * self.row_bytes, step)
+                    done = count & -step
+
+    def _lay_out(self, variants: Value, k: Value) -> None:
+        """The variants of four depths from `k`."""
+        for strip, offset in enumerate(self.offsets):
+            packed = self.packed(strip, k)
+            (packed + _CHUNK * self.isa.strip_columns).prefetch(level=2)
+            weights = packed.load(self.vector)
+            for index, complement in enumerate(_COMPLEMENTS):
+                (variants + (index * self.row_bytes + offset)).store(weights ^ complement)
+
+    def _multiply(self, sums: Sequence[Variable], record: Value, variants: Value, depth: int) -> None:
+        """One row's products over `depth`, with no loop."""
+        isa, addresses = self.isa, {}
+        centre = depth * self.row_bytes // 2  # AVX-512's short displacements reach 8 KiB each way
+        for k in range(-_LOOKAHEAD, depth, 4):
+            if k + _LOOKAHEAD < depth:
+                offset = (record + (k + _LOOKAHEAD + 2 * _CHUNK)).load(I32).to(I64, signed=False)
+                # An address with an index would cost Intel's cores an extra slot in each multiply.
+                addresses[k + _LOOKAHEAD] = (variants + centre + offset).opaque()
+            if k >= 0:
+                magnitudes, signs = ((record + (k + plane * _CHUNK)).load(I32).splat(isa.lanes) for plane in range(2))
+                for total, offset_in_row in zip(sums, self.offsets, strict=True):
+                    weights = addresses[k] + (k * self.row_bytes - centre + offset_in_row)
+                    total.set(isa.dot_folded(total, magnitudes, signs, weights.load(I8 * isa.vector_bytes)))
+
+
+def tile(code: Function, isa: Avx2, strips: int) -> None:
+    """The body of `tile` for any number of rows."""
+    body = _Tile(code, isa, strips)
+    few, many = code.either(body.rows <= _MOST_ROWS_WITH_XOR)
+    with few:
+        body.with_xor()
+    with many:
+        body.with_variants()

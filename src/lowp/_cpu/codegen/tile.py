@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp._cpu.codegen import folded
 from lowp._cpu.ir import I64, PTR, Function, Module, Operand, Value, Variable
 from lowp._cpu.isa import Isa
-from lowp._cpu.isa.avx2 import Folded
+from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Tile
 
 # start values and their stride, A and its stride, B and its strip stride, padded depth, target, rows, strips
@@ -54,7 +54,7 @@ def multiply(code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, s
 
 def _tile(module: Module, isa: Isa, rows: int, strips: int) -> Function:
     code = module.function(f"tile_{rows}x{strips * isa.strip_columns}", _PARAMETERS)
-    if isinstance(isa, Folded):
+    if isinstance(isa, Avx2):
         folded.tile(code, isa, strips)
         return code
     start, start_stride, a, a_stride, b, strip_stride, depth, target, _, _ = code.arguments
@@ -68,7 +68,7 @@ def tiles(module: Module, isa: Isa) -> None:
     """`tile` writes int32 sums to scratch, for up to `tile_rows` rows and `tile_strips` strips."""
     code = module.function("tile", _PARAMETERS)
     *_, rows, strips = code.arguments
-    least = isa.tile_rows if isinstance(isa, Folded) else isa.row_group  # a folded tile loops over its rows
+    least = isa.tile_rows if isinstance(isa, Avx2) else isa.row_group  # a folded tile loops over its rows
     for height in range(least, isa.tile_rows + 1, isa.row_group):
         with code.when(rows <= height):
             for width in range(isa.tile_strips, 0, -1):

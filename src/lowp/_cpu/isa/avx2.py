@@ -1,31 +1,29 @@
-"""AVX2, exactly, on vpmaddubsw: it saturates a pair of products in 16 bits, so it only gets pairs that fit."""
+"""AVX2, exactly, on vpmaddubsw: it saturates a pair of products in 16 bits, so it only gets pairs that fit.
+
+Its tile is `codegen/folded.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
-from lowp._cpu.ir import I8, I16, I32, Function, Value
-from lowp._cpu.isa.base import Isa, Tile, round_up
+from lowp._cpu.ir import I8, I16, Function, Value
+from lowp._cpu.isa.base import round_up
 from lowp._cpu.isa.x86 import X86
-
-_MOST_UNFOLDED_ROWS = 4  # measured on Skylake-SP
 
 
 class Avx2(X86):
     name = "avx2"
     features: tuple[str, ...] = ("avx2",)
     lanes = strip_columns = 8
-    tile_rows, tile_strips = 1, 4
-    products_per_cycle = 16
+    tile_rows, tile_strips = 256, 8  # a whole block, one row in registers at a time
+    a_is_unsigned = sums_in_vectors = False
+    arranges_a = True
+    products_per_cycle = 32
+    chunk_depth = 64  # its variants of B take 16 KiB
 
-    def for_rows(self, m: int) -> Isa:
-        return self if m <= _MOST_UNFOLDED_ROWS else self._folded
-
-    @cached_property
-    def _folded(self) -> Isa:
-        sizes = {"tile_strips": 64 // self.strip_columns, "products_per_cycle": 2 * self.products_per_cycle}
-        return type(f"Folded{type(self).__name__}", (Folded, type(self)), sizes)()
+    def arranged_row_bytes(self, depth: int) -> int:
+        return 3 * round_up(depth, self.chunk_depth) + 4
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         name = "pmaddubs.w" if self.lanes == 16 else "pmadd.ub.sw"
@@ -35,20 +33,11 @@ class Avx2(X86):
         """Keeps LLVM from regrouping the adds that made `sums`, which takes more registers than there are."""
         return sums.opaque()
 
-    def step(self, code: Function, tile: Tile, sums: Sequence[Value]) -> list[Value]:
-        quads = [tile.row(row).load(I32).splat(self.lanes).view(I8) for row in range(tile.rows)]
-        updated = list(sums)
-        for column, strip in enumerate(tile.strips):  # one at a time, for want of registers
-            weights = strip.load(I8 * self.vector_bytes)
-            for index, quad in zip(range(column, len(sums), len(tile.strips)), quads, strict=True):
-                updated[index] = self.dot_quads(sums[index], quad, weights)
-        return updated
-
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
-        ones = sums.code.value(1, I16 * (2 * self.lanes))
-        for part in (0x7F, 0x80):  # at most 128 each, so a pair of products fits
-            sums = self.in_order(self.dot_pairs(sums, self.byte_pairs(a & part, b), ones))
-        return sums
+        # -a * b is |a| * ~b + |a| for a positive a. A pair of products fits int16 once it is negated.
+        magnitudes, positive = a.max(-a), (a > 0).to(I8)
+        negated = self.byte_pairs(magnitudes, b ^ positive) - self.byte_pairs(magnitudes, positive)
+        return self.in_order(self.dot_pairs(sums, negated, a.code.value(-1, negated.type)))
 
     def sum_quads(self, sums: Value, b: Value) -> Value:
         pairs = self.byte_pairs(b.code.value(1, b.type), b)
@@ -63,16 +52,3 @@ class Avx2(X86):
             operand = operand.opaque()
             updated.append(self.dot_folded(total, operand, operand, operand.view(I8)))
         return updated, len(sums) * self.vector_bytes
-
-
-class Folded(Avx2):
-    """The same instructions for more rows, with A's signs folded into B: see `codegen/folded.py`."""
-
-    tile_rows = 256  # a whole block
-    a_is_unsigned = sums_in_vectors = False
-    arranges_a = True
-    chunk_depth = 64  # its variants of B take 16 KiB
-    dot_quads = Isa.dot_quads
-
-    def arranged_row_bytes(self, depth: int) -> int:
-        return 3 * round_up(depth, self.chunk_depth) + 4

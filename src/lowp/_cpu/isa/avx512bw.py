@@ -9,8 +9,8 @@ class Avx512Bw(Avx2):
     name = "avx512bw"
     features = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = strip_columns = 16
-    tile_rows = 2
-    products_per_cycle = 20
+    tile_strips = 4
+    products_per_cycle = 40
 
     def is_usable(self, features: frozenset[str]) -> bool:
         return super().is_usable(features) and "avx512vnni" not in features  # which does the same in one instruction

@@ -61,10 +61,6 @@ class Isa:
     def is_usable(self, features: frozenset[str]) -> bool:
         return features.issuperset(self.features)
 
-    def for_rows(self, m: int) -> Isa:
-        """The form of this instruction set that multiplies `m` rows best. All forms read the same packed B."""
-        return self
-
     @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
