@@ -11,8 +11,6 @@ _CURRENT_ROUNDING = 4
 
 
 class X86(Isa):
-    prefetch_bytes = 1024  # tuned on Skylake-SP
-
     def row_offsets(self, stride: Value, rows: int) -> list[Value]:
         # Left alone, LLVM finds each row from the last, with a chain of adds in the inner loop.
         offsets = super().row_offsets(stride, rows)
