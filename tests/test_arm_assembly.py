@@ -60,9 +60,14 @@ def test_other_stages_cause_no_spill(kernel, kind):
 
 
 @pytest.mark.parametrize("kernel", CORES)
-@pytest.mark.parametrize("generator", [panels, depthwise])
-def test_fixed_point_uses_the_rounding_instructions(kernel, generator):
-    assert mnemonics(assembly(generator, kernel, FIXED_POINT)).keys() >= {"sqrdmulh", "srshl", "sqshl", "sqxtn"}
+def test_fixed_point_uses_the_rounding_instructions(kernel):
+    for text in assembly(panels, kernel, FIXED_POINT), assembly(depthwise, kernel, FIXED_POINT, 2):
+        assert mnemonics(text).keys() >= {"sqrdmulh", "srshl", "sqshl", "sqxtn"}
+
+
+@pytest.mark.parametrize(("kernel", "group", "multiply"), [("neon", 2, "smlal2"), ("neon_dot", 4, "sdot")])
+def test_depthwise_multiplies_whole_vectors(kernel, group, multiply):
+    assert mnemonics(assembly(depthwise, kernel, FIXED_POINT, group))[multiply] == 4 * ISAS[kernel].tile_bundles
 
 
 @pytest.mark.parametrize("kernel", CORES)

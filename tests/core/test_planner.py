@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowp._cpu.isa import REGISTRY
-from lowp._cpu.plan import ProductShape, plan_depthwise, plan_product, suits_depthwise
+from lowp._cpu.plan import ProductShape, plan_product
+from lowp._cpu.plan_depthwise import plan_depthwise, suits_depthwise
 from lowp._window import Window
 
 MIB = 1 << 20
@@ -41,9 +42,9 @@ def test_a_products_blocks_cover_it_in_little_scratch(isa, matrices, m, k, n, pa
 @given(ISAS, st.tuples(*[st.tuples(sizes(6, 1), sizes(6, 1))] * 3), st.tuples(*[sizes(12, 1)] * 4), THREADS)
 def test_depthwise_blocks_cover_the_result_in_little_scratch(isa, geometry, out_shape, threads):
     window = Window(*geometry, padding=None)
-    if not suits_depthwise(window):
+    if not suits_depthwise(isa, window, out_shape[3]):
         window = window._replace(stride=(1, 1), dilation=(1, 1))
-    schedule = plan_depthwise(isa, window, out_shape, threads)
+    schedule = plan_depthwise(isa, window, out_shape, window.size[0] * window.size[1] // 2 + 1, threads)
     for size, axis in zip(out_shape[1:], ("line", "row", "column"), strict=True):
         assert_covers(size, schedule.fields[f"block_{axis}s"], schedule.fields[f"{axis}_blocks"])
     assert schedule.scratch_bytes <= 8 * MIB

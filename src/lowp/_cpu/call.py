@@ -6,7 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from lowp._cpu import host, jit, threads
 from lowp._cpu.codegen.entry import PYTHON_FUNCTIONS, entry
 from lowp._cpu.isa import usable
 from lowp._cpu.layout import Layout
-from lowp._cpu.plan import Schedule
 from lowp._cpu.records import BatchAxis, Job, Launch, Signature
+from lowp._cpu.schedule import Schedule
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 Call: TypeAlias = "Callable[..., np.ndarray | None]"
 
@@ -24,6 +27,14 @@ _CYCLES_TO_RELEASE_GIL = 10_000
 _CYCLES_PER_SIGNAL_CHECK = 30_000_000
 _METH_FASTCALL = 0x80
 _MOST_REMEMBERED_CALLS = 64
+
+
+def aligned_empty(size: int, dtype: DTypeLike = np.int8) -> np.ndarray:
+    """An array that starts on a cache line."""
+    nbytes = size * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + 63, np.int8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + nbytes].view(dtype)
 
 
 class Fields:
@@ -47,11 +58,12 @@ class Fields:
     def columns(self, name: str, values: Any, dtype: type) -> None:
         """Points `name` at a padded copy of a scalar or of per-column values."""
         if isinstance(values, np.ndarray) and values.ndim:
-            padded: np.ndarray = np.zeros(values.size + VECTOR_PADDING, dtype)
-            padded[: values.size].reshape(values.shape)[...] = values
+            padded = aligned_empty(values.size + VECTOR_PADDING, dtype)
+            padded[: values.size], padded[values.size :] = values.ravel(), 0
             self.values[f"{name}_step"] = padded.itemsize
         else:
-            padded = np.full(VECTOR_PADDING, values, dtype)
+            padded = aligned_empty(VECTOR_PADDING, dtype)
+            padded[:] = values
         self.point(name, padded)
 
     def batch(self, axes: Sequence[Mapping[str, int]]) -> None:

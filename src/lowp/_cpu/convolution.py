@@ -6,16 +6,18 @@ import numpy as np
 
 from lowp._checks import INT16, Integers
 from lowp._cpu import jit, threads
-from lowp._cpu.call import VECTOR_PADDING, Call, Fields, decline, make_call
+from lowp._cpu.call import Call, Fields, aligned_empty, decline, make_call
 from lowp._cpu.codegen.depthwise import depthwise
 from lowp._cpu.codegen.pack import packers
 from lowp._cpu.codegen.patches import patch_reader
 from lowp._cpu.epilogue import Epilogue
 from lowp._cpu.isa import Isa
 from lowp._cpu.layout import Layout, Walk, walk
-from lowp._cpu.plan import MAX_SLICE_DEPTH, TapPairs, parts, plan_depthwise, suits_depthwise
+from lowp._cpu.plan import MAX_SLICE_DEPTH
+from lowp._cpu.plan_depthwise import bundle_pixels, plan_depthwise, suits_depthwise
 from lowp._cpu.product import Operands, Product, is_wide
-from lowp._cpu.weights import PackedWeights, WeightTerms, aligned_empty, flip_shift
+from lowp._cpu.schedule import parts
+from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
 from lowp._problem import Problem, Weights
 from lowp._window import Window
 
@@ -40,9 +42,9 @@ class Filters:
         self._packed = PackedWeights(isa, w.reshape(groups, n // groups, k).transpose(0, 2, 1))
         self._terms = WeightTerms(weights, n, flip_shift(w.dtype, False))
         self._depthwise: _DepthwiseFilters | None = None
-        if w.shape[3] == 1 and groups > 1 and k <= MAX_SLICE_DEPTH and suits_depthwise(window):
+        if w.shape[3] == 1 and n >= groups > 1 and k <= MAX_SLICE_DEPTH and suits_depthwise(isa, window, n):
             centred = w.reshape(n, k).T.astype(np.int64) - weights.zero_point.values
-            if centred.size and INT16[0] <= centred.min() <= centred.max() <= INT16[1]:
+            if INT16[0] <= centred.min() <= centred.max() <= INT16[1]:
                 self._depthwise = _DepthwiseFilters(isa, centred, weights.bias, window)
 
     @property
@@ -86,30 +88,36 @@ class _DepthwiseFilters:
     def __init__(self, isa: Isa, centred: np.ndarray, bias: Integers | None, window: Window) -> None:
         """`centred` is (taps, out_channels), with the weights' zero point already taken off."""
         self._isa, self._window = isa, window
-        n = centred.shape[1]
-        padded = np.pad(centred.reshape(*window.size, n), [(0, 0), (0, window.size[1] % 2), (0, -n % isa.lanes)])
-        pairs = padded.reshape(-1, 2, parts(n, isa.lanes), isa.lanes)
-        self._weights = aligned_empty(2 * pairs.size).view(np.int16)
-        self._weights[:] = pairs.transpose((2, 0, 3, 1) if isa.pairs_interleave else (2, 0, 1, 3)).ravel()
+        (taps, n), width = centred.shape, isa.vector_bytes
+        self._group = group = 4 if isa.dots_bytes and -128 <= centred.min() <= centred.max() <= 127 else 2
+        self._steps = parts(taps, group)
+        self._channels = (np.arange(0, bundle_pixels(isa, n) * n, width)[:, None] + isa.quad_order()).ravel() % n
+        grouped = np.pad(centred, [(0, -taps % group), (0, 0)])[:, self._channels].reshape(
+            self._steps, group, -1, width
+        )
+        self._weights = aligned_empty(grouped.size, np.int8 if group == 4 else np.int16)
+        self._weights[:] = grouped.transpose(
+            (2, 0, 3, 1) if group == 4 or isa.pairs_interleave else (2, 0, 1, 3)
+        ).ravel()
         self._sums, self._bias = centred.sum(axis=0), bias.values if bias else 0
-        self.nbytes = self._weights.nbytes + self._sums.nbytes
+        self.nbytes = self._weights.nbytes + self._sums.nbytes + self._channels.nbytes
 
     def call(self, problem: Problem, epilogue: Epilogue, x: Layout, out: Layout) -> Call:
-        isa, window, shift = self._isa, self._window, flip_shift(x.dtype, True)
-        schedule = plan_depthwise(isa, window, out.shape, threads.available())
-        fields = _window_fields(window, problem, x, out, schedule.fields["block_columns"] + VECTOR_PADDING)
-        fields.include(epilogue.fields)
+        isa, window = self._isa, self._window
+        shift = flip_shift(x.dtype, self._group == 2 or isa.a_is_unsigned)
+        schedule = plan_depthwise(isa, window, out.shape, self._steps, threads.available())
+        fields = _window_fields(window, problem, x, out, schedule.fields["block_columns"])
+        fields.include(Epilogue(epilogue.stage, self._channels).fields)
         fields.point("packed_b", self._weights)
         start = self._bias - (problem.a_zero_point.low + shift) * self._sums
-        fields.columns("bias", start.astype(np.int32), np.int32)  # may wrap, like the sums that it starts
+        fields.columns("bias", start[self._channels].astype(np.int32), np.int32)  # may wrap, like the sums it starts
         if problem.row_scale is not None:
             fields.point("row_scale", problem.row_scale)
-        pairs, down = TapPairs.of(window), np.arange(window.size[0])[:, None] * window.dilation[0]
-        turns, phases = np.divmod(np.arange(pairs.per_line), pairs.phases)
-        offsets = (down * pairs.phases + phases) * schedule.fields["phase_stride"]
-        offsets += turns * pairs.slot_step * isa.vector_bytes
-        fields.point("tap_offsets", offsets.astype(np.int64))
+        pixels, phases = np.divmod(np.arange(window.size[1], dtype=np.int64) * window.dilation[1], window.stride[1])
+        fields.point(
+            "tap_offsets", phases * schedule.fields["phase_stride"] + pixels * schedule.fields["staged_stride"]
+        )
         fields.set(a_flip=shift & 0x80, a_depth_stride=x.column_stride, channel_multiplier=out.shape[3] // x.shape[3])
         fields.set(out_image_stride=out.strides[0], out_line_stride=out.strides[1], out_row_stride=out.strides[2])
         fields.set(out_column_stride=out.column_stride, copy=jit.load(packers, isa)["copy"])
-        return make_call(jit.load(depthwise, isa, epilogue.kind)["task"], schedule, fields, out, [x])
+        return make_call(jit.load(depthwise, isa, epilogue.kind, self._group)["task"], schedule, fields, out, [x])

@@ -12,37 +12,43 @@ _NO_ROW_SCALE = np.ones((), np.float32)
 
 
 class Epilogue:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, channels: np.ndarray | None = None) -> None:
+        """`channels` names the channel in each of the kernel's columns, if they are not the same."""
+
+        def columns(name: str, values: np.ndarray | float, dtype: type) -> None:
+            reorders = channels is not None and np.ndim(values)
+            fields.columns(name, np.asarray(values)[channels] if reorders else values, dtype)
+
         self.stage = stage
         lowest, highest = stage._sum_limits
         self.fields = fields = Fields(lowest_sum=lowest, highest_sum=highest)
         arithmetic = "accumulator"
         if isinstance(stage, FixedPoint) and stage.rounding == "single":
             arithmetic = "single_rounding"
-            fields.columns("scale", stage.multiplier, np.int32)
-            fields.columns("shift", stage.right_shift, np.int32)
+            columns("scale", stage.multiplier, np.int32)
+            columns("shift", stage.right_shift, np.int32)
         elif isinstance(stage, FixedPoint):
             arithmetic = "double_rounding"
-            fields.columns("scale", stage.multiplier, np.int32)
-            fields.columns("shift", np.maximum(stage.right_shift, 0), np.int32)
+            columns("scale", stage.multiplier, np.int32)
+            columns("shift", np.maximum(stage.right_shift, 0), np.int32)
             if np.any(stage.right_shift < 0):
-                fields.columns("left_shift", np.maximum(-stage.right_shift, 0), np.int32)
+                columns("left_shift", np.maximum(-stage.right_shift, 0), np.int32)
             fields.set(ties_away=stage.rounding == "double")
         elif isinstance(stage, IntegerScale):
             arithmetic = "integer_scale"
-            fields.columns("scale", stage.multiplier, np.int32)
-            fields.columns("shift", stage.right_shift, np.int32)
-            fields.columns("addend", stage.offset, np.int32)
+            columns("scale", stage.multiplier, np.int32)
+            columns("shift", stage.right_shift, np.int32)
+            columns("addend", stage.offset, np.int32)
             fields.set(ties_away=stage.rounding == "nearest")
         elif isinstance(stage, FloatScale):
             arithmetic = "float32_scale" if stage.rounding == "even" else "float64_scale"
-            fields.columns("scale", stage.scale, np.float32 if stage.rounding == "even" else np.float64)
+            columns("scale", stage.scale, np.float32 if stage.rounding == "even" else np.float64)
             fields.set(scale_reaches_one=bool(np.float32(np.max(stage.scale, initial=0)) >= 1))
         elif isinstance(stage, Dequantize):
             arithmetic = "dequantize"
-            fields.columns("scale", stage.scale, np.float32)
+            columns("scale", stage.scale, np.float32)
             # Adding -0.0 changes no float, not even a zero's sign.
-            fields.columns("addend", -0.0 if stage.float_bias is None else stage.float_bias, np.float32)
+            columns("addend", -0.0 if stage.float_bias is None else stage.float_bias, np.float32)
             fields.point("row_scale", _NO_ROW_SCALE)
             low, high = np.array(stage._real_limits, np.float32).view(np.int32).tolist()
             fields.set(low=low, high=high)

@@ -249,11 +249,12 @@ class Job(Record, constant=True):
     window_rows_are_runs: Integer
     block_lines: Integer  # depthwise blocks are lines by pixels (`block_rows`) by channels (`block_columns`)
     line_blocks: Integer
-    patch_line_stride: Integer
-    phases: Integer  # see `codegen/depthwise.py`
+    ring_stride: Integer  # see `codegen/depthwise.py`
+    phases: Integer
     phase_stride: Integer
-    extra_slots: Integer  # beyond one for each output
-    tap_offsets: Pointer  # of each pair of taps
+    extra_pixels: Integer  # in a phase, beyond one for each output
+    bundle_bytes: Integer
+    tap_offsets: Pointer  # of each column of taps, within a staged line
     channel_multiplier: Integer
 
     # Scratch
@@ -271,6 +272,7 @@ class Job(Record, constant=True):
     totals_at: Integer  # the block's int64 sums
     sums_at: Integer
     sums_stride: Integer
+    taps_at: Integer
     results_at: Integer
 
     # Functions of other modules

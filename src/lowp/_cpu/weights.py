@@ -5,23 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from lowp._cpu import jit, threads
-from lowp._cpu.call import Fields, make_call, run
+from lowp._cpu.call import Fields, aligned_empty, make_call, run
 from lowp._cpu.codegen.pack import packers
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Isa, round_up
 from lowp._cpu.layout import Layout
-from lowp._cpu.plan import parts, plan_packing, slice_depth
+from lowp._cpu.plan import plan_packing, slice_depth
+from lowp._cpu.schedule import parts
 from lowp._problem import Weights
 
 
 def flip_shift(dtype: np.dtype, to_unsigned: bool) -> int:
     """What flipping the top bit adds to each value, if it takes that to get the wanted signedness."""
     return 128 * (to_unsigned - (dtype.kind == "u"))
-
-
-def aligned_empty(size: int) -> np.ndarray:
-    raw = np.empty(size + 63, np.int8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size]
 
 
 class WeightTerms:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from lowp._cpu.ir import I8, I16, I32, I64, PTR, Function, Module, Operand, Value, interleave
+from lowp._cpu.ir import I8, I32, I64, PTR, Function, Module, Operand, Value, interleave
 from lowp._cpu.isa import Isa
+from lowp._cpu.isa.base import quads
 from lowp._cpu.records import Job
 
 # job, staged A, B's corner, sums and their stride, rows, depth, columns
@@ -37,12 +38,12 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Function:
         (sums + row * sums_stride + 4 * column).store(code.value(0, I32 * width))
 
     def accumulate(
-        row: Value, column: Value, quads: list[list[Value]], add: Callable[[Value, int, Value], Value]
+        row: Value, column: Value, groups: list[list[Value]], add: Callable[[Value, int, Value], Value]
     ) -> None:
         for part in range(4):
             slot = sums + row * sums_stride + 4 * (column + part * isa.lanes)
             total = slot.load(vector)
-            for index, weights in enumerate(quads):
+            for index, weights in enumerate(groups):
                 total = add(total, index, weights[part])
             slot.store(total)
 
@@ -50,13 +51,13 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Function:
         with code.loop(0, columns, width) as column:
             corner = b + k * b_stride + column.min(last)
             loaded = [load(line, corner + line * b_stride) for line in range(LINES_AT_ONCE)]
-            quads = [_quads(loaded[first : first + 4]) for first in range(0, LINES_AT_ONCE, 4)]
+            groups = [quads(loaded[first : first + 4]) for first in range(0, LINES_AT_ONCE, 4)]
             with code.loop(0, rows) as row:
                 values = a + row * a_stride + k
-                activations = [(values + 4 * index).load(I32).splat(isa.lanes).view(I8) for index in range(len(quads))]
-                accumulate(row, column, quads, lambda total, i, weights: isa.dot_quads(total, activations[i], weights))
+                activations = [(values + 4 * index).load(I32).splat(isa.lanes).view(I8) for index in range(len(groups))]
+                accumulate(row, column, groups, lambda total, i, weights: isa.dot_quads(total, activations[i], weights))
             with code.when(needs_column_sums):
-                accumulate(rows, column, quads, lambda total, _, weights: isa.sum_quads(total, weights))
+                accumulate(rows, column, groups, lambda total, _, weights: isa.sum_quads(total, weights))
 
     def whole_line(_: int, pointer: Value) -> Value:
         (pointer + LINES_AT_ONCE * b_stride).prefetch()
@@ -72,18 +73,10 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Function:
     with code.when(whole < depth):
         add_lines(whole, line_or_zeros)
 
-    order = [index // 4 % 4 * isa.lanes + index // 16 * 4 + index % 4 for index in range(width)]
     with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
         line = sums + row * sums_stride
-        (line + 4 * column.min(last)).store((line + 4 * column).load(I32 * width).shuffle(order))
+        (line + 4 * column.min(last)).store((line + 4 * column).load(I32 * width).shuffle(isa.natural_order()))
     return code
-
-
-def _quads(lines: Sequence[Value]) -> list[Value]:
-    """Four lines as four depths to a lane. Vector i holds columns 4i to 4i + 3 of every sixteen."""
-    upper, lower = interleave(lines[:2], span=16), interleave(lines[2:], span=16)
-    pairs = [[half.view(I16) for half in halves] for halves in zip(upper, lower, strict=True)]
-    return [quad.view(I8) for pair in pairs for quad in interleave(pair, span=8)]
 
 
 def along_columns(module: Module, isa: Isa, flips: bool) -> Function:

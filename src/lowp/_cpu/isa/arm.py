@@ -36,13 +36,13 @@ class Arm(Isa):
     a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
     pairs_interleave = False
 
-    def pair_up(self, x: Value, y: Value) -> Value:
-        return concatenate([x, y]).to(I16, signed=False)
-
-    def multiply_add_pairs(self, sums: Value, pairs: Value, weights: Value) -> Value:
-        for half in slice(self.lanes), slice(self.lanes, None):
-            sums = multiply_add_halves(sums, pairs[half], weights[half])
-        return sums
+    def multiply_tap_pair(self, sums: Sequence[Value], taps: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
+        values, factors = concatenate(taps).to(I16, signed=False), concatenate(weights).view(I16)
+        updated = list(sums)
+        for index in range(8):
+            part = slice(4 * index, 4 * index + 4)
+            updated[index % 4] = multiply_add_halves(updated[index % 4], values[part], factors[part])
+        return updated
 
     def shift_left_saturating(self, x: Value, shift: Value) -> Value:
         return instruction("sqshl", x.type, x, shift)

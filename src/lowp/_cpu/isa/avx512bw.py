@@ -10,6 +10,7 @@ class Avx512Bw(Avx2):
     features = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = strip_columns = 16
     tile_strips = 4
+    tile_bundles = 4
     products_per_cycle = 40
 
     def is_usable(self, features: frozenset[str]) -> bool:

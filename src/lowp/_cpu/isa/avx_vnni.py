@@ -11,6 +11,7 @@ class AvxVnni(X86):
     features: tuple[str, ...] = ("avx2", "avxvnni")
     lanes = strip_columns = 8
     tile_rows, tile_strips = 6, 2
+    dots_bytes = True
     products_per_cycle = 64
 
     def _accumulate(self, instruction: str, sums: Value, x: Value, y: Value) -> Value:

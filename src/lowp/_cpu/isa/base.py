@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowp._checks import INT32
-from lowp._cpu.ir import I8, I16, I32, I64, Function, Value, concatenate
+from lowp._cpu.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
 
 STRIP_HEADER_BYTES = 64
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point
@@ -47,15 +47,16 @@ class Isa:
     lanes = 4  # int32 lanes in a vector
     tile_rows = 4
     tile_strips = 2
+    tile_bundles = 2  # of a depthwise tile, each four vectors of sums
     strip_columns = 4
     depth_group = 4
     depth_step = 4
     row_group = 1  # a tile's height is a multiple of this
     a_is_unsigned = True
     arranges_a = False
-    pairs_interleave = True  # or else all first values come before all second ones
+    pairs_interleave = True  # in the weights of `multiply_tap_pair`; or else the first tap's all come first
+    dots_bytes = False  # whether `dot_quads` is one instruction
     sums_in_vectors = True  # so that the output stage can be fused into the tile
-    prefetch_bytes = 0  # how far ahead in B a tile of few rows asks
     products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
     def is_usable(self, features: frozenset[str]) -> bool:
@@ -74,6 +75,14 @@ class Isa:
 
     def arranged_row_bytes(self, depth: int) -> int:
         return round_up(depth, self.vector_bytes)
+
+    def quad_order(self) -> list[int]:
+        """Which of a vector's bytes each lane of `quads` holds: vector i has bytes 4i to 4i + 3 of every sixteen."""
+        return [16 * (lane // 4) + 4 * vector + lane % 4 for vector in range(4) for lane in range(self.lanes)]
+
+    def natural_order(self) -> list[int]:
+        """The shuffle that undoes `quad_order`."""
+        return sorted(range(self.vector_bytes), key=self.quad_order().__getitem__)
 
     # The tile. `sums` is a flat list of vectors, row by row.
 
@@ -133,13 +142,11 @@ class Isa:
         """Adds to each int32 lane its four int8 values."""
         return self.dot_quads(sums, b.code.value(1, b.type), b)
 
-    def pair_up(self, x: Value, y: Value) -> Value:
-        """Twice `lanes` uint8 values as int16, in the order that `pairs_interleave` gives."""
-        return (x.to(I32, signed=False) | y.to(I32, signed=False) << 16).view(I16)
-
-    def multiply_add_pairs(self, sums: Value, pairs: Value, weights: Value) -> Value:
-        """Adds to each lane the products of its pair, with both operands in the order of `pair_up`."""
-        return self.dot_pairs(sums, pairs, weights)
+    def multiply_tap_pair(self, sums: Sequence[Value], taps: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
+        """Adds two vectors of uint8, times four of int16, to four of sums in `quad_order`."""
+        zero = taps[0].code.value(0, taps[0].type)
+        pairs = [pair for half in interleave(taps, span=16) for pair in interleave([half, zero], span=16)]
+        return [self.dot_pairs(*terms) for terms in zip(sums, _as_int16(pairs), _as_int16(weights), strict=True)]
 
     def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
         """The multiply instruction once on each of `sums`, with any values, and how many products that makes."""
@@ -173,6 +180,17 @@ class Isa:
 
     def pause(self, code: Function) -> None:
         """Tells the core that this is a spin loop."""
+
+
+def quads(lines: Sequence[Value]) -> list[Value]:
+    """Four vectors of bytes, with one byte of each to a lane. No byte leaves its sixteen, which x86 does faster."""
+    upper, lower = interleave(lines[:2], span=16), interleave(lines[2:], span=16)
+    pairs = [_as_int16(halves) for halves in zip(upper, lower, strict=True)]
+    return [quad.view(I8) for pair in pairs for quad in interleave(pair, span=8)]
+
+
+def _as_int16(vectors: Sequence[Value]) -> list[Value]:
+    return [vector.view(I16) for vector in vectors]
 
 
 def _split_bytes(vector: Value, signed: bool) -> tuple[Value, Value]:

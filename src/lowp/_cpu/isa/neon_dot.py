@@ -15,6 +15,7 @@ class NeonDot(Arm):
     strip_columns = 8
     tile_rows, tile_strips = 5, 2  # a sixth row takes all 32 registers, and LLVM 20 then spills on Neoverse N1
     depth_group, depth_step = 4, 8
+    dots_bytes = True
     products_per_cycle = 32
 
     def step(self, code: Function, tile: Tile, sums: Sequence[Value]) -> list[Value]:
