@@ -17,6 +17,7 @@ from lowp._cpu.records import Job
 # job, staged A, B's corner, sums and their stride, rows, depth, columns
 _PARAMETERS = [PTR, PTR, PTR, PTR, I64, I64, I64, I64]
 LINES_AT_ONCE = 8  # more would evict each other from an 8-way cache when N is a power of two
+_PREFETCH_LAG = 256  # bytes, so that the next lines replace ones already read, if they share cache sets
 
 
 def _load_b(isa: Isa, pointer: Value, flips: bool) -> Value:
@@ -60,7 +61,7 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Function:
                 accumulate(rows, column, groups, lambda total, _, weights: isa.sum_quads(total, weights))
 
     def whole_line(_: int, pointer: Value) -> Value:
-        (pointer + LINES_AT_ONCE * b_stride).prefetch()
+        (pointer + (LINES_AT_ONCE * b_stride - _PREFETCH_LAG)).prefetch()
         return _load_b(isa, pointer, flips)
 
     def line_or_zeros(line: int, pointer: Value) -> Value:
