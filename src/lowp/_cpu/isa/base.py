@@ -164,8 +164,9 @@ class Isa:
         return ((x.to(I64) * multiplier.to(I64) + 2**30) >> 31).to(I32)
 
     def shift_right_rounding(self, x: Value, shift: Value) -> Value:
-        """`x / 2**shift` to the nearest integer, ties up. Adding half first could overflow."""
-        return (x >> shift) + ((x >> (shift - 1).max(0)) & shift.min(1))
+        """`x / 2**shift` to the nearest integer, ties up, for any `x` but the largest. Adding half first could overflow."""
+        last = shift.min(1)
+        return ((x >> (shift - last)) + last) >> last
 
     def round_to_integer(self, x: Value) -> Value:
         """The nearest integer to `x < 2**31`, ties to even. Past `PAST_ANY_CODE`, any past it on the same side."""
