@@ -17,6 +17,7 @@ from multiprocessing import get_context
 import numpy as np
 
 import lowp
+from lowp._cpu import isa
 from lowp._cpu.limits import peak_gops
 
 Run = Callable[[], object]
@@ -85,7 +86,7 @@ def main() -> None:
     run = products(*LARGE)[0]
     turns = [(peak_gops(), *best_seconds(run, rounds=10)) for _ in range(20)]
     peak, large = max(peak for peak, _ in turns), min(seconds for _, seconds in turns)
-    print(f"{lowp.kernels()[0]}: the instruction limit is {peak:.0f} GOPS")
+    print(f"{isa.choose(None).name}: the instruction limit is {peak:.0f} GOPS")
     report("1024x1024x1024: share of that limit", 2 * np.prod(LARGE) / large / 1e9 / peak)
 
     for shape in LARGE, (1, 1024, 1024), (1, 4096, 4096):
@@ -101,13 +102,12 @@ def main() -> None:
     ours, numpys = best_seconds(partial(lowp.prepare(b), a), partial(np.matmul, a.astype("f"), b.astype("f")))
     report(f"1x16x16: a prepared call's speed over np.matmul's ({ours * 1e6:.2f} us)", numpys / ours)
 
-    one = in_processes(1, 1)
-    report("1024x1024x1024: gain from two threads", in_processes(1, 2) / one)
-    report("1024x1024x1024: gain from two independent processes", in_processes(2, 1) / one)
+    setups = {"one": (1, 1), "gain from two threads": (1, 2), "gain from two independent processes": (2, 1)}
     if sys.platform == "linux":
-        report(
-            "1024x1024x1024: two threads' speed on one core", in_processes(1, 2, [min(os.sched_getaffinity(0))]) / one
-        )
+        setups["two threads' speed on one core"] = 1, 2, [min(os.sched_getaffinity(0))]
+    one, *others = np.max([[in_processes(*setup) for setup in setups.values()] for _ in range(3)], axis=0)
+    for name, speed in zip(list(setups)[1:], others, strict=True):
+        report(f"1024x1024x1024: {name}", speed / one)
 
     with tempfile.TemporaryDirectory() as cache:
         programs = ("import numpy", cache), (FIRST_PRODUCT, cache), (FIRST_PRODUCT, None)
