@@ -164,7 +164,7 @@ class Isa:
         return ((x.to(I64) * multiplier.to(I64) + 2**30) >> 31).to(I32)
 
     def shift_right_rounding(self, x: Value, shift: Value) -> Value:
-        """`x / 2**shift` to the nearest integer, ties up, for any `x` but the largest. Adding half first could overflow."""
+        """`x / 2**shift` to the nearest integer, ties up, for `x < 2**31 - 1`. Adding half first could overflow."""
         last = shift.min(1)
         return ((x >> (shift - last)) + last) >> last
 
