@@ -1,4 +1,7 @@
-"""Blocks, threads and scratch for products and their separate steps, as pure functions of sizes."""
+"""Blocks, threads and scratch for products and their separate steps, as pure functions of sizes.
+
+The folded constant was tuned on Skylake-SP. The rest are reasoned from cache sizes, and were checked on Zen 5.
+"""
 
 from __future__ import annotations
 

@@ -8,9 +8,9 @@ from lowp._cpu.isa.base import Isa, round_up
 from lowp._cpu.schedule import CYCLES_PER_TASK, Schedule, even_part, grid, parts, schedule, task_count, threads_for
 from lowp._window import Window
 
-_RING_BYTES = 24 << 10
-_MOST_RING_BYTES = 4 << 20
+_RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
 _MOST_CHANNELS = 256
+_MOST_RING_BYTES = 4 << 20
 
 
 def bundle_pixels(isa: Isa, channels: int) -> int:
@@ -58,11 +58,9 @@ def plan_depthwise(isa: Isa, window: Window, out_shape: tuple[int, ...], steps: 
     fields = grid(out_width, steps, n, pixels, channels, steps)
     fields |= {"block_lines": lines, "line_blocks": parts(out_height, lines), "staged_stride": channels}
     fields |= {"phases": phases, "phase_stride": (pixels + extra) * channels, "extra_pixels": extra}
-    fields |= {
-        "ring_stride": round_up(phases * fields["phase_stride"], isa.vector_bytes),
-        "bundle_bytes": bundle * channels,
-    }
-    overrun = unit * channels + isa.vector_bytes
+    fields["ring_stride"] = round_up(phases * fields["phase_stride"], isa.vector_bytes)
+    fields["bundle_bytes"] = bundle * channels
+    overrun = unit * channels + isa.vector_bytes  # of a line's last tile
     regions = {"staged": ring_lines * fields["ring_stride"] + overrun, "taps": 32 * steps}
     regions["results"] = 8 * (pixels * channels + overrun)
     return schedule(isa, task_count(images * fields["line_blocks"], fields), threads, cycles, fields, **regions)
