@@ -6,6 +6,7 @@ import pytest
 from gpu.oracles import assert_same, exact_codes, exact_sums, random_array
 
 from lowp import FixedPoint, gpu
+from lowp.gpu import _device
 from lowp.gpu._array import to_device
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -21,6 +22,28 @@ def test_arrays_come_back_unchanged(dtype, shape):
     assert_same(on_device, x, dtype)
     assert_same(np.asarray(on_device, np.float64), x, np.float64)
     assert gpu.array(on_device) is on_device
+
+
+@pytest.mark.parametrize("size", [255, 256, 257, 1001])
+def test_transfers_in_pieces(size, monkeypatch):
+    monkeypatch.setattr(_device, "_PIECE_BYTES", 256)
+    x = random_array(np.random.default_rng(0), size, np.int8)
+    assert_same(gpu.array(x), x, np.int8)
+
+
+def test_checking_an_allocation_leaves_it_zero(device):
+    assert not device.download(device.zeros(_device._MIN_PROBED), np.dtype(np.uint8), 64).any()
+
+
+def test_the_host_runs_only_so_far_ahead_of_the_device(device, monkeypatch):
+    x = gpu.array(np.ones((16, 16), np.float32))
+    device.wait()
+    monkeypatch.setattr(_device, "_MAX_BACKLOG", 3 * x.nbytes)
+    waits, wait = [], device._wait
+    monkeypatch.setattr(device, "_wait", lambda: waits.append(wait()))
+    for _ in range(10):
+        gpu.matmul(x, x)
+    assert len(waits) == 3
 
 
 def test_an_array_shares_no_memory_with_the_host():

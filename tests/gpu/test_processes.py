@@ -79,6 +79,50 @@ def test_a_forked_child_gets_an_error_and_never_hangs():
     assert output.endswith("hung: False parent: 8.0\n")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_running_out_of_memory_is_an_error_and_the_device_lives_on(device):
+    if device.adapter.kind != "software":
+        pytest.skip("only a software adapter's memory is the process's own")
+    script = """
+        import resource
+        import numpy as np
+        from lowp import gpu
+
+        column, large = np.ones((8192, 4), np.float32), np.zeros(2**28, np.int8)
+        gpu.matmul(column[:8], column[:8].T)
+        with open("/proc/self/statm") as sizes:
+            used = int(sizes.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**27,) * 2)
+        for attempt in [lambda: gpu.matmul(gpu.array(column), column.T), lambda: gpu.array(large)]:
+            try:
+                attempt()
+            except MemoryError as error:
+                print(error)
+        print(gpu.matmul(column[:8], column[:8].T).sum())
+    """
+    output = output_of(script)
+    assert output.count("has no memory left for 268435456 bytes") == 2
+    assert output.endswith("\n256.0\n")
+
+
+@pytest.mark.usefixtures("device")
+def test_a_lost_device_is_an_error():
+    script = """
+        import numpy as np
+        from lowp import gpu
+
+        x = gpu.array(np.ones((2, 2), np.float32))
+        device = x._buffer.device
+        device._device.destroy()
+        for attempt in [lambda: gpu.matmul(x, x), lambda: np.asarray(x), lambda: gpu.array(np.int8([1])), device.wait]:
+            try:
+                attempt()
+            except RuntimeError as error:
+                print(error)
+    """
+    assert output_of(script).count("start the process again") == 4
+
+
 @pytest.mark.usefixtures("device")
 def test_exit_with_work_in_flight():
     script = """

@@ -6,17 +6,24 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, NoReturn
 
 import numpy as np
 
 from lowp.gpu._adapters import Adapter, best_adapter
-from lowp.gpu._driver import exclusive, import_wgpu, keep_forever, when_idle
+from lowp.gpu._driver import P, T, exclusive, import_wgpu, keep_forever, when_idle
 from lowp.gpu._shaders import Shader
 
 # Buffers and bindings hold whole units of this many bytes: the most that a shader reads as one, a square of float32.
 UNIT = 64
+
+# These three are guesses. Transfers go in pieces, since wgpu gives up the device when it cannot stage one.
+_PIECE_BYTES = 2**23
+# Queued work keeps its buffers, deleted or not, so the host may run only this many bytes ahead of the device.
+_MAX_BACKLOG = 2**28
+# Checking an allocation on OpenGL waits for the device. Smaller ones go unchecked, to keep chains queued.
+_MIN_PROBED = 2**16
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -66,6 +73,24 @@ class Binding(NamedTuple):
     size: int
 
 
+def _device_call(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
+    """`exclusive`, with a clear error for a lost device, which wgpu reports only in its text."""
+
+    @functools.wraps(method)
+    def explained(device: Device, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(device, *args, **kwargs)
+        except (device._wgpu.GPUError, RuntimeError) as error:
+            if "device is lost" in str(error):
+                raise RuntimeError(
+                    f"{device.adapter.name} was lost, with all that was on it, as happens when its driver is reset "
+                    "or runs out of memory; start the process again"
+                ) from error
+            raise
+
+    return exclusive(explained)
+
+
 class Device:
     def __init__(self, adapter: Adapter, required_limits: Mapping[str, int] | None = None) -> None:
         """Opens `adapter`, with its own limits wherever `required_limits` does not lower them."""
@@ -87,52 +112,60 @@ class Device:
         self._keys = itertools.count()
         self._pipelines: dict[Shader, tuple[Any, Any]] = {}
         self._promises: list[Any] = []
+        self._backlog = 0  # bytes allocated since the queue was last empty
         keep_forever(self)
 
-    def _new_buffer(self, nbytes: int, usage: str = "STORAGE|COPY_SRC", *, mapped: bool = False) -> Buffer:
-        buffer = Buffer(self, next(self._keys), buffer_size(nbytes))
+    def _out_of_memory(self, size: int) -> MemoryError:
+        return MemoryError(
+            f"{self.adapter.name} has no memory left for {size} bytes; "
+            "delete device arrays and layers, or work on smaller pieces"
+        )
+
+    def _allocate(self, size: int, usage: str) -> Any:
         try:
-            created = self._device.create_buffer(size=buffer.size, usage=usage, mapped_at_creation=mapped)
-        except self._wgpu.GPUOutOfMemoryError as error:
-            raise MemoryError(
-                f"{self.adapter.name} has no memory left for {buffer.size} bytes; "
-                "delete device arrays and layers, or work on smaller pieces"
-            ) from error
+            return self._device.create_buffer(size=size, usage=usage)
+        except self._wgpu.GPUError as error:
+            if isinstance(error, MemoryError) or "Not enough memory" in str(error):  # given as a validation error
+                raise self._out_of_memory(size) from error
+            raise
+
+    def _new_buffer(self, nbytes: int) -> Buffer:
+        buffer = Buffer(self, next(self._keys), buffer_size(nbytes))
+        if self._backlog + buffer.size > _MAX_BACKLOG:
+            self._wait()
+        self._backlog += buffer.size
+        created = self._allocate(buffer.size, "STORAGE|COPY_SRC|COPY_DST")
+        if self.adapter.backend == "gles" and buffer.size >= _MIN_PROBED and not self._holds_data(created):
+            raise self._out_of_memory(buffer.size)
         self._buffers[buffer.key] = created
         weakref.finalize(buffer, when_idle, functools.partial(self._buffers.pop, buffer.key)).atexit = False
         return buffer
 
-    @exclusive
-    def zeros(self, nbytes: int) -> Buffer:
-        return self._new_buffer(nbytes)
+    def _holds_data(self, created: Any) -> bool:
+        """wgpu misses OpenGL's failure to allocate. Such a buffer drops all writes, and would read as zeros."""
+        self._device.queue.write_buffer(created, 0, b"lowp")
+        if self._read(created, 4).tobytes() != b"lowp":
+            return False
+        self._device.queue.write_buffer(created, 0, bytes(4))
+        return True
 
-    @exclusive
-    def upload(self, values: np.ndarray) -> Buffer:
-        """A copy of `values` in C order and native byte order."""
-        buffer = self._new_buffer(values.nbytes, mapped=values.size > 0)
-        if values.size:
-            flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
-            self._buffers[buffer.key].write_mapped(flat.view(np.uint8))
-            self._buffers[buffer.key].unmap()
-        return buffer
+    def _read(self, source: Any, nbytes: int) -> np.ndarray:
+        data = np.empty(buffer_size(nbytes), np.uint8)
+        staging = self._allocate(min(data.size, _PIECE_BYTES), "COPY_DST|MAP_READ")
+        for start in range(0, data.size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            encoder = self._device.create_command_encoder()
+            encoder.copy_buffer_to_buffer(source, start, staging, 0, piece.size)
+            self._device.queue.submit([encoder.finish()])
+            self._await(staging.map_async("READ"))
+            piece[:] = np.frombuffer(staging.read_mapped(size=piece.size, copy=False), np.uint8)
+            staging.unmap()
+        staging.destroy()  # the promise refers to it from a cycle, which would keep its memory
+        return data[:nbytes]
 
-    @exclusive
-    def download(self, buffer: Buffer, dtype: np.dtype, count: int) -> np.ndarray:
-        """The first `count` elements of `buffer`, once all the work before has finished."""
-        staging = self._new_buffer(count * dtype.itemsize, "COPY_DST|MAP_READ")
-        readable = self._buffers[staging.key]
-        encoder = self._device.create_command_encoder()
-        encoder.copy_buffer_to_buffer(self._buffers[buffer.key], 0, readable, 0, staging.size)
-        self._device.queue.submit([encoder.finish()])
-        self._await(readable.map_async("READ"))
-        values = np.frombuffer(readable.read_mapped(), dtype, count)
-        readable.destroy()  # the promise refers to it from a cycle, which would keep its memory
-        return values
-
-    @exclusive
-    def wait(self) -> None:
-        """Returns when every upload and dispatch has finished."""
-        self._device.queue.submit([])  # uploads start with the next submission
+    def _wait(self) -> None:
+        # Uploads start with the next submission. On a lost device an encoder raises, where an empty list aborts.
+        self._device.queue.submit([self._device.create_command_encoder().finish()])
         self._await(self._device.queue.on_submitted_work_done_async())
 
     def _await(self, promise: Any) -> None:
@@ -141,6 +174,7 @@ class Device:
         self._promises.append(promise)
         promise.sync_wait()
         self._promises.clear()
+        self._backlog = 0
 
     def _compile(self, shader: Shader) -> tuple[Any, Any]:
         entries = [
@@ -153,7 +187,34 @@ class Device:
             compute={"module": self._device.create_shader_module(code=shader.source), "entry_point": "main"},
         )
 
-    @exclusive
+    @_device_call
+    def zeros(self, nbytes: int) -> Buffer:
+        return self._new_buffer(nbytes)
+
+    @_device_call
+    def upload(self, values: np.ndarray) -> Buffer:
+        """A copy of `values` in C order and native byte order."""
+        data = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+        buffer = self._new_buffer(data.size)
+        for start in range(0, data.size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            words = piece.tobytes() + bytes(-piece.size % 4) if piece.size % 4 else piece
+            self._device.queue.write_buffer(self._buffers[buffer.key], start, words)
+            if data.size > _PIECE_BYTES:
+                self._wait()
+        return buffer
+
+    @_device_call
+    def download(self, buffer: Buffer, dtype: np.dtype, count: int) -> np.ndarray:
+        """The first `count` elements of `buffer`, once all the work before has finished."""
+        return self._read(self._buffers[buffer.key], count * dtype.itemsize).view(dtype)
+
+    @_device_call
+    def wait(self) -> None:
+        """Returns when every upload and dispatch has finished."""
+        self._wait()
+
+    @_device_call
     def dispatch(self, shader: Shader, uniform: bytes, bindings: Sequence[Binding], grid: Sequence[int]) -> None:
         """Starts `shader` on a grid of workgroups. `uniform` is binding 0, and `bindings` follow it."""
         if shader not in self._pipelines:
