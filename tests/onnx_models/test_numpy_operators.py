@@ -116,10 +116,56 @@ def test_conversions_at_every_opset(options, dtype, per):
     assert_same(*both("QuantizeLinear", {"x": rng.normal(size=(2, 3, 4)).astype(np.float32)}, constants, **options))
 
 
-def test_quantize_linear_saturates_huge_values_and_rounds_ties_to_even():
-    feeds = {"x": np.array([-np.inf, -3e38, 0.25, 0.75, 1e12, np.inf], np.float32)}
-    proto = one_node("QuantizeLinear", feeds, {"scale": np.float32(0.5), "zero_point": np.int8(3)})
-    assert_same(on_lowp(proto, feeds), np.array([-128, -128, 3, 5, 127, 127], np.int8))
+@pytest.mark.parametrize(
+    ("real", "dtype", "per"),
+    [(np.float32, np.int8, ()), (np.float32, np.int8, 6), (np.float32, np.int16, ()), (np.float16, np.int8, ())],
+)
+def test_quantize_linear_saturates_huge_values_and_rounds_ties_to_even(real, dtype, per):
+    huge, low, high = np.finfo(real).max, np.iinfo(dtype).min, np.iinfo(dtype).max
+    feeds = {"x": np.array([-np.inf, -huge, 0.25, 0.75, huge, np.inf], real)}
+    constants = {"scale": np.full(per, 0.5, real), "zero_point": np.full(per, 3, dtype)}
+    proto = one_node("QuantizeLinear", feeds, constants, axis=0)
+    assert_same(on_lowp(proto, feeds), np.array([low, low, 3, 5, high, high], dtype))
+
+
+@pytest.mark.parametrize(("groups", "per_group"), [(1, 2), (2, 1), (2, 2), (4, 1)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_conv_transpose_in_groups(groups, per_group, has_bias):
+    rng = np.random.default_rng(0)
+    constants = {"w": scales(rng, (4, per_group, 3, 2)), "b": scales(rng, groups * per_group) if has_bias else None}
+    attributes = {"group": groups, "strides": [2, 2], "pads": [1, 0, 1, 0], "output_padding": [1, 0]}
+    feeds = {"x": scales(rng, (2, 4, 3, 3), around=1)}
+    np.testing.assert_allclose(*both("ConvTranspose", feeds, constants, **attributes), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("axes", [[2, 0], [-1, -2]])
+def test_unsqueeze_takes_its_axes_in_any_order(axes):
+    feeds = {"x": np.arange(6).reshape(3, 2)}
+    assert_same(*both("Unsqueeze", feeds, opset=11, axes=axes))
+    assert_same(*both("Unsqueeze", feeds, {"axes": np.array(axes)}))
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(
+    ("op_type", "gates", "activations"),
+    [("LSTM", 4, ["Sigmoid", "Tanh", "Tanh"]), ("GRU", 3, ["Sigmoid", "Tanh"]), ("RNN", 1, ["Tanh"])],
+)
+def test_recurrent_layers_are_right_or_refused(op_type, gates, activations, opset):
+    rng = np.random.default_rng(0)
+    feeds = {"x": scales(rng, (5, 2, 3), around=1)}
+    weights = {"w": scales(rng, (2, 4 * gates, 3)), "r": scales(rng, (2, 4 * gates, 4)), "b": None}
+
+    def run(lengths=(5, 5), **options):
+        constants = weights | {"lengths": np.int32(lengths)}
+        return both(op_type, feeds, constants, opset=opset, hidden_size=4, direction="bidirectional", **options)
+
+    np.testing.assert_allclose(*run(activations=2 * activations), atol=1e-6, strict=True)
+    with pytest.raises(NotImplementedError, match=r"sequence_lens=\[5, 3\]"):
+        run(lengths=(5, 3))
+    with pytest.raises(NotImplementedError, match=r"clip=0\.5"):
+        run(clip=0.5)
+    with pytest.raises(NotImplementedError, match=op_type):
+        run(activations=2 * ["Relu", *activations[1:]])
 
 
 @given(rngs, eight_bit)

@@ -68,10 +68,13 @@ def quantize_linear(node: Node) -> Operator:
     def run(*inputs: Any) -> np.ndarray:
         x, scale, zero_point = with_omitted(inputs, 3)
         dtype = default_dtype if zero_point is None else zero_point.dtype
-        # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
         if is_plain and x.dtype == scale.dtype == np.float32 and scale.size == 1 and dtype in EIGHT_BIT:
             return Coding.of(scale, zero_point, dtype).quantize(x)
-        return general(*inputs)
+        if "int" in dtype.name:
+            # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
+            past_every_code = np.abs(scale.astype(np.float32)).max(initial=0) * 256**dtype.itemsize
+            x = np.asarray(np.clip(x, -past_every_code, past_every_code), x.dtype)
+        return general(x, *inputs[1:])
 
     return run
 

@@ -21,7 +21,8 @@ def evaluate(node: Node, new_ops: Sequence[type[OpRun]] = ()) -> Callable[..., S
     except RuntimeError as error:
         raise NotImplementedError(
             f"{node} cannot run on lowp or on ONNX's reference evaluator, at opsets {dict(node.opsets)}; "
-            "export the model with standard operators, and without onnxruntime's graph optimizations"
+            "export the model with standard operators and without onnxruntime's graph optimizations, or, if the "
+            "quantizer made this node, pass it op_types_to_quantize=['Conv', 'Gemm', 'MatMul']"
         ) from error
 
     def run(*inputs: Any) -> Sequence[Any]:

@@ -1,8 +1,9 @@
-"""Float operators that the evaluator gets wrong at older opsets, or runs too slowly for a real model."""
+"""Standard operators that the evaluator gets wrong, or runs too slowly for a real model."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -50,3 +51,22 @@ def batch_normalization(node: Node) -> Operator:
     """From opset 9 to 13 the evaluator mixes the batch's own statistics into an inference."""
     epsilon, training_mode = node.attribute("epsilon", 1e-5), node.attribute("training_mode", 0)
     return standard_operator(node, 15, epsilon=epsilon, training_mode=training_mode)
+
+
+def conv_transpose(node: Node) -> Operator:
+    """One group at a time, as the evaluator gives a group the wrong weights and biases."""
+    groups = node.attribute("group", 1)
+    names = ("auto_pad", "dilations", "output_padding", "output_shape", "pads", "strides")
+    one_group = standard_operator(node, 11, group=1, **{name: node.attribute(name) for name in names})
+
+    def run(x: np.ndarray, *parameters: Any) -> np.ndarray:
+        parts = ([None] * groups if p is None else np.split(p, groups) for p in parameters)
+        return np.concatenate(list(map(one_group, np.split(x, groups, axis=1), *parts)), axis=1)
+
+    return run
+
+
+def unsqueeze(node: Node) -> Operator:
+    """Before opset 13 the evaluator inserts the axes one by one, which is right only if they ascend."""
+    fixed_axes = node.attribute("axes")
+    return lambda x, axes=fixed_axes: np.expand_dims(x, np.ravel(axes).tolist())

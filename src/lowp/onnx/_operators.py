@@ -11,6 +11,7 @@ from onnx.reference.op_run import OpRun
 from lowp.onnx import _codes, _floats, _integer, _qlinear, _windows
 from lowp.onnx._evaluator import evaluate
 from lowp.onnx._node import Node, Operator, Step
+from lowp.onnx._recurrent import RECURRENT
 from lowp.onnx._remember import remember_last
 
 ON_LOWP: dict[str, Callable[[Node], Operator]] = {
@@ -23,6 +24,7 @@ ON_LOWP: dict[str, Callable[[Node], Operator]] = {
 _IN_NUMPY: dict[str, Callable[[Node], Operator]] = {
     "AveragePool": _windows.average_pool,
     "BatchNormalization": _floats.batch_normalization,
+    "ConvTranspose": _floats.conv_transpose,
     "DequantizeLinear": _codes.dequantize_linear,
     "Erf": _floats.erf,
     "Hardmax": _floats.softmax_family,
@@ -30,6 +32,7 @@ _IN_NUMPY: dict[str, Callable[[Node], Operator]] = {
     "MaxPool": _windows.max_pool,
     "QuantizeLinear": _codes.quantize_linear,
     "Softmax": _floats.softmax_family,
+    "Unsqueeze": _floats.unsqueeze,
     "com.microsoft.DequantizeLinear": _codes.dequantize_linear,
     "com.microsoft.QLinearAdd": _qlinear.add,
     "com.microsoft.QLinearAveragePool": _qlinear.average_pool,
@@ -48,7 +51,8 @@ _OWN = ON_LOWP | _IN_NUMPY
 def step_for(node: Node) -> Step:
     # A second output (MaxPool's indices, BatchNormalization's statistics) is left to the evaluator.
     if node.kind not in _OWN or len(node.outputs) != 1:
-        return Step(node, node.inputs, node.outputs, evaluate(node, _IN_SUBGRAPHS if node.subgraphs else ()))
+        replaced = RECURRENT + _IN_SUBGRAPHS if node.subgraphs else RECURRENT
+        return Step(node, node.inputs, node.outputs, evaluate(node, replaced))
     operator = _OWN[node.kind](node)
     return Step(node, node.inputs, node.outputs, lambda *inputs: [operator(*inputs)])
 

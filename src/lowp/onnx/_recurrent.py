@@ -1,0 +1,38 @@
+"""The evaluator's LSTM, GRU and RNN, made to refuse the options that it would silently ignore."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from onnx.reference.ops import op_gru, op_lstm, op_rnn
+
+from lowp.onnx._node import with_omitted
+
+
+def _strict(op_type: str, base: Any, default_activations: list[str]) -> type:
+    def run(self: Any, *inputs: Any, **attributes: Any) -> Any:
+        x, _, _, _, lengths, *_ = with_omitted(inputs, 5)
+        ignored = {name: attributes[name] for name in ("clip", "input_forget") if attributes.get(name)}
+        activations = attributes.get("activations") or []
+        if any(name.lower() != default for name, default in zip(activations, itertools.cycle(default_activations))):
+            ignored["activations"] = activations
+        if lengths is not None and np.any(lengths != x.shape[1 if attributes.get("layout") else 0]):
+            ignored["sequence_lens"] = lengths.tolist()
+        if ignored:
+            options = ", ".join(f"{name}={value!s}" for name, value in ignored.items())
+            raise NotImplementedError(
+                f"ONNX's reference evaluator cannot run {op_type} with {options}; export the layer with default "
+                "options, and feed sequences of one length"
+            )
+        return base._run(self, *inputs, **attributes)
+
+    return type(op_type, (base,), {"_run": run})
+
+
+RECURRENT = [
+    _strict("GRU", op_gru.GRU, ["sigmoid", "tanh"]),
+    _strict("LSTM", op_lstm.LSTM, ["sigmoid", "tanh", "tanh"]),
+    _strict("RNN", op_rnn.RNN_14, ["tanh"]),
+]
