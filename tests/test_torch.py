@@ -7,8 +7,10 @@ import pickle
 import runpy
 import signal
 import sys
+import warnings
 from pathlib import Path
 
+import numpy as np
 import oracle
 import pytest
 from child import in_child
@@ -125,6 +127,33 @@ def test_only_layers_that_would_lose_nothing_are_converted():
     assert_near(converted(x), model(x))
 
 
+def test_a_pruned_layer_stays_in_float():
+    from torch.nn.utils import prune
+
+    model, x = mlp().eval(), torch.randn(5, 16)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    converted = convert(model)
+    assert on_lowp(converted) == ["3"]
+    assert torch.equal(converted[0](x), model[0](x))
+
+
+def test_what_a_layer_shares_with_its_parent_stays_shared():
+    model = mlp()
+    model[0].owners = model.owners = [model]
+    converted = convert(model)
+    assert converted[0].owners is converted.owners
+    assert converted.owners[0] is converted
+
+
+def test_torch_compile_does_not_trace_into_lowp():
+    converted, x = convert(mlp()), torch.randn(5, 16)
+    compiled = torch.compile(converted, backend="eager")
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", UserWarning)
+        assert torch.equal(compiled(x), converted(x))
+    assert [warning.message for warning in seen if warning.category is UserWarning] == []
+
+
 def test_a_model_with_nothing_to_convert_gets_a_warning():
     with pytest.warns(UserWarning, match="nothing in this Sequential runs on lowp"):
         convert(mlp(), filter=lambda name, module: False)
@@ -136,8 +165,18 @@ def test_weight_and_bias_can_be_read_but_not_written():
     assert_near(nn.functional.linear(x, layer.weight, layer.bias), linear(x), 0.01)
     assert_near(torch.from_numpy(layer.weight.detach().numpy()), linear.weight, 0.01)
     assert layer.bias.tolist() == copy.deepcopy(layer.bias).tolist() == linear.bias.tolist()
+    assert np.from_dlpack(layer.bias).tolist() == linear.bias.tolist()
+    assert f"{layer.bias}" == f"{linear.bias.detach()}"
     assert layer.half().weight.dtype == torch.float16
-    for write in (layer.weight.zero_, layer.bias.data.zero_, lambda: layer.bias.__setitem__(0, 1)):
+    for write in (
+        layer.weight.zero_,
+        layer.bias.data.zero_,
+        lambda: layer.bias.__setitem__(0, 1),
+        lambda: setattr(layer.weight, "data", torch.zeros(8, 16)),
+        lambda: setattr(layer, "weight", linear.weight),
+        lambda: setattr(layer, "bias", None),
+        lambda: torch._foreach_zero_([layer.weight]),
+    ):
         with pytest.raises(RuntimeError, match="read-only"):
             write()
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from lowp.torch._linear import LowpLinear
 
@@ -33,9 +33,7 @@ def convert(model: Model, *, filter: Callable[[str, nn.Module], bool] | None = N
     for name, module in model.named_modules(remove_duplicate=False):
         if id(module) in refused or not (_is_plain_linear(module) and chosen(name, module)):
             refused.add(id(module))
-    replacements = {id(m): _replacement(name, m) for name, m in model.named_modules() if id(m) not in refused}
-    # As deepcopy's memo, they take their originals' places everywhere, and no float weight of theirs is copied.
-    converted = copy.deepcopy(model, replacements)
+    converted = _copy_replacing(model, {name: m for name, m in model.named_modules() if id(m) not in refused})
     if not any(isinstance(module, LowpLinear) for module in converted.modules()):
         warnings.warn(
             f"nothing in this {type(model).__name__} runs on lowp: it has no plain nn.Linear or Conv1D layer that "
@@ -70,12 +68,22 @@ def _is_plain_linear(module: nn.Module) -> bool:
     )
 
 
+def _copy_replacing(model: Model, layers: dict[str, nn.Module]) -> Model:
+    """A deep copy of `model`, with `layers` replaced."""
+    # In deepcopy's memo, they take their originals' places everywhere, and no float weight of theirs is copied.
+    memo: dict[int, Any] = {id(module): _replacement(name, module) for name, module in layers.items()}
+    # Pruning and the older weight_norm keep a computed weight, which deepcopy refuses.
+    members = (member for module in model.modules() for member in vars(module).values())
+    memo |= {id(m): m.detach().clone() for m in members if isinstance(m, Tensor) and not m.is_leaf}
+    for module in layers.values():
+        # A parent may read these: Conv1D's `nf`, for one.
+        layer = memo[id(module)]
+        vars(layer).update({key: copy.deepcopy(v, memo) for key, v in vars(module).items() if not hasattr(layer, key)})
+    return copy.deepcopy(model, memo)
+
+
 def _replacement(name: str, module: Any) -> LowpLinear:
     try:
-        layer = LowpLinear(module.weight, module.bias, columns_first=isinstance(module, nn.Linear))
+        return LowpLinear(module.weight, module.bias, columns_first=isinstance(module, nn.Linear))
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot convert layer {name or type(module).__name__!r}: {error}") from error
-    # Its parent may read these: Conv1D's `nf`, for one.
-    attributes = {key: value for key, value in vars(module).items() if not hasattr(layer, key)}
-    vars(layer).update(copy.deepcopy(attributes))
-    return layer

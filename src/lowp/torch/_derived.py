@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These read a tensor's memory without going through an operator.
-_READERS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__repr__}
-_COPIERS = {torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__}
-_READ_ONLY = "a lowp layer's weight and bias are read-only; use load_state_dict, or change the model before converting"
+_READERS = ("numpy", "tolist", "__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__")
+# And these write to it.
+_WRITERS = (torch.Tensor.__setitem__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+READ_ONLY = "a lowp layer's weight and bias are read-only; use load_state_dict, or change the model before converting"
 
 
 class DerivedTensor(torch.Tensor):
@@ -31,9 +32,9 @@ class DerivedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__setitem__ and isinstance(args[0], cls):
-            raise RuntimeError(_READ_ONLY)
-        if func in _READERS or func in _COPIERS:
+        if func in _WRITERS and isinstance(args[0], cls):
+            raise RuntimeError(READ_ONLY)
+        if getattr(func, "__name__", None) in _READERS:
             args = (args[0]._compute(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -44,7 +45,8 @@ class DerivedTensor(torch.Tensor):
             return cls(args[0].shape, args[0].dtype, args[0]._compute)
         parameters = func._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | (kwargs or {})
-        if any(p.alias_info and p.alias_info.is_write and isinstance(given.get(p.name), cls) for p in parameters):
-            raise RuntimeError(_READ_ONLY)
+        written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
+            raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda tensor: tensor._compute(), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lowp._dense import Dense
-from lowp.torch._derived import DerivedTensor
+from lowp.torch._derived import READ_ONLY, DerivedTensor
 from lowp.torch._team import team_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -66,6 +66,8 @@ class LowpLinear(nn.Module):
         return Dense(self._flip(_as_floats("weight", weight)), None if bias is None else _as_floats("bias", bias))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling():  # it would trace lowp's own NumPy code, and rewrite it in torch
+            return torch.compiler.disable(self.forward)(input)  # type: ignore[no-untyped-call]
         if torch._C._is_tracing():
             raise RuntimeError("a trace would record a lowp layer's result as a constant; trace the original model")
         if input.requires_grad and torch.is_grad_enabled():
@@ -93,6 +95,11 @@ class LowpLinear(nn.Module):
             return torch.from_numpy(self._dense._arguments()["bias"])
 
         return DerivedTensor((self.out_features,), self._dtype_witness.dtype, read) if self._has_bias else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise RuntimeError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self._has_bias}"
