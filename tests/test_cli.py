@@ -82,6 +82,10 @@ def test_info_reports_the_settings_in_force(cli, monkeypatch, tmp_path):
             "--a-zero-point rows.npy --b-zero-point -3 --bias steps.npy",
             {"a_zero_point": np.arange(4), "b_zero_point": -3, "bias": STEPS},
         ),
+        (
+            "--b-zero-point -0x80 --stage dequantize --scale 1 --float-bias -1e3 --clamp -inf -1e-3",
+            {"b_zero_point": -128, "output": lowp.Dequantize(1, float_bias=-1000, clamp=(None, -0.001))},
+        ),
         ("--bias 7 --dtype int64 --kernel portable", {"bias": np.full(3, 7), "output": lowp.Accumulator(np.int64)}),
         (
             "--stage fixed-point --multiplier 0x40000000 --right-shift 9 --zero-point -4 --clamp -4 none "

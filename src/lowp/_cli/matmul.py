@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from tokenize import TokenError
@@ -46,6 +47,8 @@ def _flag(name: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # argparse's own pattern takes -0x80, -1e3 and -inf for flags.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
     parser.epilog = "Each VALUE is a number or a .npy file."
     parser.add_argument("a", metavar="A.npy", help="shape (..., M, K)")
     parser.add_argument("b", metavar="B.npy", help="shape (..., K, N)")
