@@ -210,8 +210,9 @@ def test_only_a_regular_file_is_replaced(path, layers):
     os.mkfifo(path)
     with pytest.raises(OSError, match="regular file"):
         lowp.save(path, layers)
-    with pytest.raises(IsADirectoryError):
-        lowp.save(path.parent, layers)
+    for folder in (path.parent, f"{path.parent}/new/"):
+        with pytest.raises(IsADirectoryError):
+            lowp.save(folder, layers)
     assert path.is_fifo()
 
 

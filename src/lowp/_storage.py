@@ -182,6 +182,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # write through a symbolic link, as open() does
     draft = target.parent / f".lowp-{os.urandom(8).hex()}.draft"
     try:
+        if not os.path.basename(path):  # realpath drops the slash of "folder/"
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         mode = _replaceable_mode(target)
         file = draft.open("xb")
         try:
