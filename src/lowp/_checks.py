@@ -46,12 +46,16 @@ def as_array(name: str, value: Any) -> np.ndarray:
         raise TypeError(f"{name} is a {type(value).__name__} that NumPy cannot read: {error}") from error
 
 
+def as_dtype(name: str, value: Any, examples: Sequence[np.dtype]) -> np.dtype:
+    try:
+        return np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses some strings as Python
+        raise TypeError(f"{name} must be a dtype such as {either(examples)}, not {value!r}") from None
+
+
 def check_dtype(name: str, dtype: Any, allowed: Sequence[np.dtype], hint: str = "") -> np.dtype:
     """`dtype` in native byte order, if it is one of `allowed`."""
-    try:
-        found = np.dtype(dtype)
-    except TypeError:
-        raise TypeError(f"{name} must be {either(allowed)}, not {dtype!r}") from None
+    found = as_dtype(name, dtype, allowed)
     native = found if found.isnative else found.newbyteorder("=")
     if native not in allowed:
         raise TypeError(f"{name} must be {either(allowed)}, not {found}{hint}")

@@ -16,6 +16,7 @@ from lowp._checks import (
     INT64,
     Integers,
     as_array,
+    as_dtype,
     check_dtype,
     check_integer,
     check_integers,
@@ -38,10 +39,7 @@ class Spec:
     def __post_init__(self) -> None:
         sizes = self.shape if np.iterable(self.shape) else [self.shape]
         object.__setattr__(self, "shape", tuple(check_integer("shape", size, (0, INT64[1])) for size in sizes))
-        try:
-            object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        except TypeError:
-            raise TypeError(f"dtype must be a NumPy dtype such as np.int8, not {self.dtype!r}") from None
+        object.__setattr__(self, "dtype", as_dtype("dtype", self.dtype, EIGHT_BIT))
 
 
 class Sizes(NamedTuple):

@@ -230,3 +230,9 @@ def test_a_bad_kernel_in_the_environment_is_named_with_the_choices(monkeypatch):
     with pytest.raises(ValueError, match=r"LOWP_KERNEL.*'portable'.*'abacus'"):
         lowp.matmul(A, B)
     assert lowp.explain(A, B, kernel="portable").kernel == "portable"
+
+
+@pytest.mark.parametrize("dtype", ["int7", "i4,,", ("i4", -1)])
+def test_what_numpy_cannot_read_as_a_dtype(dtype):
+    for build in Accumulator, lambda dtype: lowp.Spec((2, 3), dtype):
+        refusal(build, {}, TypeError, {"dtype": dtype})
