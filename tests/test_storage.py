@@ -3,8 +3,10 @@
 import errno
 import json
 import os
+import re
 import stat
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -127,13 +129,23 @@ def test_a_flipped_bit_is_refused(path):
         lowp.load(path)
 
 
+def test_a_changed_digit_in_a_layers_record_is_refused(path):
+    path.write_bytes(re.sub(rb'(zero_point\\": -?)[1-8]', rb"\g<1>9", FIXTURE.read_bytes(), count=1))
+    with pytest.raises(ValueError, match=r"damaged.*list of layers.*checksum"):
+        lowp.load(path)
+
+
+def listing(text):
+    return {"layers": text, "crc32": str(zlib.crc32(text.encode()))}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"format": "pt"}, "lowp.save did not write"),
         ({"version": "2"}, "version 2.*upgrade"),
-        ({"layers": "[{"}, "damaged"),
-        ({"layers": "[1]"}, "list of layers"),
+        (listing("[{"), "damaged"),
+        (listing("[1]"), "list of layers is missing"),
     ],
 )
 def test_a_foreign_or_newer_file_is_refused(path, change, message):
@@ -160,7 +172,7 @@ def test_an_inconsistent_file_is_refused(path, edit, message):
     tensors, metadata = contents(FIXTURE)
     records = json.loads(metadata["layers"])
     edit(records)
-    safetensors.numpy.save_file(tensors, path, metadata | {"layers": json.dumps(records)})
+    safetensors.numpy.save_file(tensors, path, metadata | listing(json.dumps(records)))
     with pytest.raises(ValueError, match=f"damaged.*{message}"):
         lowp.load(path)
 

@@ -70,7 +70,8 @@ def save(path: str | os.PathLike[str], layers: Mapping[str, Layer | Conv2d | Den
                 f"not be a {type(layer).__module__}.{type(layer).__name__}"
             )
         records.append({"name": name, **_encode(layer, str(index), tensors)})
-    metadata = {"format": "lowp", "version": str(_VERSION), "layers": json.dumps(records)}
+    text = json.dumps(records)
+    metadata = {"format": "lowp", "version": str(_VERSION), "layers": text, "crc32": _text_checksum(text)}
     with replacing(path) as file:
         file.write(safetensors.numpy.save(tensors, metadata))
 
@@ -101,7 +102,10 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
                 "a newer file needs an upgrade of lowp"
             )
         try:
-            return _decode_layers(metadata.get("layers", "null"), file.get_tensor)
+            text = metadata.get("layers", "null")
+            if _text_checksum(text) != metadata.get("crc32"):
+                raise ValueError("its list of layers does not match its checksum")
+            return _decode_layers(text, file.get_tensor)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{shown} is damaged: {error}; save the layers again or restore a copy") from error
 
@@ -115,6 +119,10 @@ def _checksum(tensor: np.ndarray) -> int:
     import zlib
 
     return zlib.crc32(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data)
+
+
+def _text_checksum(text: str) -> str:
+    return str(_checksum(np.frombuffer(text.encode(), np.uint8)))
 
 
 def _encode(value: Any, key: str, tensors: dict[str, np.ndarray]) -> Any:
