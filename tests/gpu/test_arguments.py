@@ -1,4 +1,5 @@
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ def through_a_layer(a, b, **options):
         (F32, F32, {"beta": 1, "c": F32[:, :2]}, ValueError, r"c must have .* \(3, 2\)"),
         (F32, F32, {"a_zero_point": 1}, ValueError, "a_zero_point = 1 is for 8-bit operands"),
         (F32, F32, {"b_zero_point": [0, 1, 0]}, ValueError, "b_zero_point .* is for 8-bit operands"),
+        (F32, F32, {"a_zero_point": [[0], [0, 1]]}, ValueError, "a_zero_point must be a rectangular array"),
         (F32, F32, {"bias": F32[0]}, ValueError, r"bias of shape \(3,\) is for 8-bit operands"),
         (F32, F32, {"output": FixedPoint(1, 1)}, ValueError, "output .* is for 8-bit operands"),
         (I8, I8, {"alpha": 2}, ValueError, "alpha = 2 is for float operands"),
@@ -49,6 +51,13 @@ def through_a_layer(a, b, **options):
 def test_bad_arguments_are_named(function, a, b, options, error, message):
     with pytest.raises(error, match=message):
         function(a, b, **options)
+
+
+def test_the_fix_for_a_dtype_works_on_device_arrays():
+    with pytest.raises(TypeError, match="not int32; give the product that made it an 8-bit output"):
+        gpu.matmul(gpu.matmul(gpu.array(I8), I8), I8)
+    with pytest.raises(TypeError, match=r"cast it with np.asarray\(c, np.float32\)"):
+        gpu.matmul(F32, F32, beta=1, c=gpu.array(F16))
 
 
 def test_prepare_takes_only_a_matrix():
@@ -74,6 +83,7 @@ def test_the_plan_names_the_requested_back_end():
     assert plan.adapter == gpu.adapters()[0]
     assert plan.backend == (os.environ.get("LOWP_GPU_BACKEND") or gpu.adapters()[0].backend)
     assert str(plan.adapter) in str(plan)
+    assert pickle.loads(pickle.dumps(plan)) == plan
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

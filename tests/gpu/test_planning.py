@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lowp.gpu import Adapter, _tiles
 from lowp.gpu._adapters import rank
-from lowp.gpu._blocks import MAX_DEPTH, K, M, N, choose_steps, dense_view, merge_axes, result_blocks
+from lowp.gpu._blocks import MAX_BLOCK_DEPTH, K, M, N, choose_steps, dense_view, merge_axes, result_blocks
 from lowp.gpu._device import Limits
 
 LIMITS = Limits(2**40, 2**27, binding_alignment=256, workgroups=65535, threads=256, workgroup_bytes=16384)
@@ -33,7 +33,7 @@ def test_a_block_of_any_product_fits_the_limits(batch, m, k, n):
     last_of_out = np.dot([batch - 1, m - 1, n - 1], np.array([box[M] * box[N], box[N], 1], object))
     assert 4 * max(last_of_a, last_of_b, last_of_out) + 256 < 2**27
     assert max(batch, m / 32, n / 32) <= 65535
-    assert k <= MAX_DEPTH
+    assert k <= MAX_BLOCK_DEPTH
     assert batch * m * k * n <= 2**31
 
 
@@ -79,7 +79,7 @@ def test_the_tile_follows_the_adapter_and_the_shape(kind, threads, workgroup_byt
 
 def test_software_adapters_come_last_and_say_so():
     order = [("vulkan", "discrete"), ("vulkan", "integrated"), ("gles", "integrated"), ("gles", "unknown")]
-    ordered = [Adapter("chip", backend, kind, "", None) for backend, kind in [*order, ("vulkan", "software")]]
+    ordered = [Adapter("chip", backend, kind, "") for backend, kind in [*order, ("vulkan", "software")]]
     assert sorted(ordered[2:] + ordered[1::-1], key=rank) == ordered
     assert str(ordered[0]) == "chip on vulkan (discrete GPU)"
     assert str(ordered[-1]) == "chip on vulkan (software, runs on the CPU)"

@@ -98,6 +98,9 @@ def test_the_tiles_of_other_adapters(tile, monkeypatch):
     a, b = random_array(random, (2, 150, 37), np.uint8), random_array(random, (37, 141), np.int8)
     options = {"a_zero_point": np.arange(150), "b_zero_point": np.arange(141)}
     assert_same(gpu.matmul(a, b, **options), exact_sums(a, b, **options), np.int32)
+    # With the above, this covers both arithmetics, both layouts of B, and rows on and off a quad.
+    a, b = random_array(random, (150, 36), np.float32), random_array(random, (36, 141), np.float32)
+    assert_within_bound(gpu.prepare(b)(a), a, b)
 
 
 @pytest.mark.usefixtures("device")

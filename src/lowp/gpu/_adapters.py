@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lowp._checks import check_choice
@@ -23,7 +23,6 @@ class Adapter:
     backend: str  # vulkan, metal, dx12 or gles
     kind: str  # discrete, integrated, unknown or software
     driver: str
-    _handle: Any = field(repr=False)
 
     def __str__(self) -> str:
         kind = {"software": "software, runs on the CPU", "unknown": "GPU"}.get(self.kind, f"{self.kind} GPU")
@@ -43,22 +42,26 @@ def rank(adapter: Adapter) -> tuple[int, int]:
 
 @exclusive
 @functools.cache
-def _all_adapters() -> list[Adapter]:
+def _find_adapters() -> list[tuple[Adapter, Any]]:
+    """Each with wgpu's own object, best first."""
     found = []
     for handle in keep_forever(import_wgpu().gpu.enumerate_adapters_sync()):
         info = handle.info
-        if info["backend_type"] in _BACKENDS:
+        # OpenGL ES 3.0 has an adapter, but no compute shaders.
+        if info["backend_type"] in _BACKENDS and handle.limits["max-compute-invocations-per-workgroup"]:
             kind = _KINDS.get(info["adapter_type"], "unknown")
-            found.append(Adapter(info["device"], _BACKENDS[info["backend_type"]], kind, info["description"], handle))
-    # OpenGL ES 3.0 has an adapter, but no compute shaders.
-    usable = [adapter for adapter in found if adapter._handle.limits["max-compute-invocations-per-workgroup"]]
-    return sorted(usable, key=rank)
+            found.append((Adapter(info["device"], _BACKENDS[info["backend_type"]], kind, info["description"]), handle))
+    return sorted(found, key=lambda pair: rank(pair[0]))
+
+
+def handle_of(adapter: Adapter) -> Any:
+    return next(handle for found, handle in _find_adapters() if found == adapter)
 
 
 def adapters() -> list[Adapter]:
     """The adapters that `LOWP_GPU_BACKEND` allows, best first and software last. Products run on the first."""
     backend = _requested_backend()
-    return [adapter for adapter in _all_adapters() if backend in ("", adapter.backend)]
+    return [adapter for adapter, _ in _find_adapters() if backend in ("", adapter.backend)]
 
 
 def best_adapter() -> Adapter:
@@ -68,7 +71,7 @@ def best_adapter() -> Adapter:
         "install your GPU's Vulkan or OpenGL ES 3.1 driver, or Mesa's (on Debian: apt install mesa-vulkan-drivers "
         "libvulkan1 for vulkan; libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri for gles)"
     )
-    if others := sorted({adapter.backend for adapter in _all_adapters()}):
+    if others := sorted({adapter.backend for adapter, _ in _find_adapters()}):
         raise RuntimeError(
             f"there is no GPU adapter for LOWP_GPU_BACKEND={_requested_backend()}; "
             f"unset it to use {' or '.join(others)}, or {install}"

@@ -10,7 +10,7 @@ import numpy as np
 from lowp._checks import INT16, as_array, check_dtype, check_finite, check_integers
 from lowp._problem import Problem, Sizes, Spec, check_depth, check_matmul, check_output, check_weights, product_sizes
 from lowp._stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
-from lowp.gpu._array import CAST_HINT, OPERAND_DTYPES, DeviceArray
+from lowp.gpu._array import DeviceArray, check_operand_dtype
 
 Operand = np.ndarray | DeviceArray
 
@@ -58,11 +58,11 @@ def _refuse_options(given: dict[str, bool], options: Options, meant_for: str, b_
         raise ValueError(f"{name} {shown} is for {meant_for} operands, but b is {b_dtype}; {fix}")
 
 
-def check_float_options(options: Options, dtype: np.dtype) -> tuple[float, float]:
+def _check_float_options(options: Options, dtype: np.dtype) -> tuple[float, float]:
     """Returns alpha and beta."""
     given = {
-        "a_zero_point": bool(np.any(options.a_zero_point)),
-        "b_zero_point": bool(np.any(options.b_zero_point)),
+        "a_zero_point": bool(as_array("a_zero_point", options.a_zero_point).any()),
+        "b_zero_point": bool(as_array("b_zero_point", options.b_zero_point).any()),
         "bias": options.bias is not None,
         "output": options.output is not RAW_SUMS,
     }
@@ -71,11 +71,11 @@ def check_float_options(options: Options, dtype: np.dtype) -> tuple[float, float
     if beta:
         if options.c is None:
             raise ValueError(f"beta is {options.beta}, but there is no c for it to scale; pass c, or leave beta at 0")
-        check_dtype("c", options.c.dtype, [dtype], "; cast it to the operands' dtype with .astype")
+        check_dtype("c", options.c.dtype, [dtype], f"; cast it with np.asarray(c, np.{dtype})")
     return alpha, beta
 
 
-def check_integer_options(options: Options, dtype: np.dtype) -> None:
+def _check_integer_options(options: Options, dtype: np.dtype) -> None:
     given = {
         "alpha": _check_factor("alpha", options.alpha) != 1,
         "beta": _check_factor("beta", options.beta) != 0,
@@ -103,22 +103,18 @@ def _c_as_matrices(c_shape: tuple[int, ...], sizes: Sizes, a_ndim: int, b_ndim: 
     return tuple(shape)
 
 
-def check_b_dtype(b: Operand | Spec) -> np.dtype:
-    return check_dtype("b", b.dtype, OPERAND_DTYPES, CAST_HINT)
-
-
 def check_arguments(a: Operand | Spec, b: Operand | Spec, options: Options) -> FloatProblem | Problem:
-    a_dtype, b_dtype = check_dtype("a", a.dtype, OPERAND_DTYPES, CAST_HINT), check_b_dtype(b)
+    a_dtype, b_dtype = check_operand_dtype("a", a), check_operand_dtype("b", b)
     if a_dtype != b_dtype and "f" in (a_dtype.kind, b_dtype.kind):
         raise TypeError(
             f"a is {a_dtype} and b is {b_dtype}, but both must be float16, both float32 or both 8-bit; "
-            "cast one with .astype"
+            "cast one with np.asarray(x, dtype)"
         )
     if b_dtype.kind != "f":
-        check_integer_options(options, b_dtype)
+        _check_integer_options(options, b_dtype)
         specs = Spec(a.shape, a_dtype), Spec(b.shape, b_dtype)
         return check_matmul(*specs, options.a_zero_point, options.b_zero_point, options.bias, options.output)
-    alpha, beta = check_float_options(options, b_dtype)
+    alpha, beta = _check_float_options(options, b_dtype)
     sizes = product_sizes(a.shape, b.shape)
     c = options.c if beta else None
     c_shape = None if c is None else _c_as_matrices(c.shape, sizes, len(a.shape), len(b.shape))
@@ -127,17 +123,17 @@ def check_arguments(a: Operand | Spec, b: Operand | Spec, options: Options) -> F
 
 def check_layer_options(b: Operand, options: Options) -> Options:
     """Checks all that does not depend on `a`. The options returned share no integers with the caller."""
-    dtype = check_b_dtype(b)
+    dtype = check_operand_dtype("b", b)
     if b.ndim != 2:
         raise ValueError(f"b must be 2-D to be prepared, not of shape {b.shape}; prepare each matrix on its own")
     check_depth("b", b.shape[0])
     if dtype.kind == "f":
-        alpha, beta = check_float_options(options, dtype)
+        alpha, beta = _check_float_options(options, dtype)
         c = options.c if beta else None
         if c is not None and c.shape[-1:] not in ((), (1,), b.shape[1:]):
             raise ValueError(f"c must have 1 or {b.shape[1]} columns, as b does, but has shape {c.shape}")
         return Options(alpha, beta, c, a_zero_point=0, b_zero_point=0, bias=None, output=RAW_SUMS)
-    check_integer_options(options, dtype)
+    _check_integer_options(options, dtype)
     weights = check_weights(Spec(b.shape, dtype), options.b_zero_point, options.bias)
     return Options(
         alpha=1.0,

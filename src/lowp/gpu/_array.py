@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from lowp._checks import EIGHT_BIT, as_array, check_dtype
+from lowp._problem import Spec
 from lowp.gpu._device import Buffer, Device, current_device
 
-FLOATS = (np.dtype(np.float16), np.dtype(np.float32))
-OPERAND_DTYPES = (*FLOATS, *EIGHT_BIT)
-CAST_HINT = "; cast it with .astype"
+_OPERAND_DTYPES = (np.dtype(np.float16), np.dtype(np.float32), *EIGHT_BIT)
 
 
 class DeviceArray:
@@ -51,6 +50,13 @@ class DeviceArray:
         return f"<DeviceArray {self.shape} {self.dtype} on {self._buffer.device.adapter}>"
 
 
+def check_operand_dtype(name: str, x: np.ndarray | DeviceArray | Spec) -> np.dtype:
+    hint = f"; cast it with np.asarray({name}, dtype)"
+    if isinstance(x, DeviceArray):  # the result of an 8-bit product, which a cast would wrap
+        hint = "; give the product that made it an 8-bit output, such as FixedPoint.from_scale(scale)"
+    return check_dtype(name, x.dtype, _OPERAND_DTYPES, hint)
+
+
 def to_device(device: Device, name: str, values: np.ndarray | DeviceArray) -> DeviceArray:
     if isinstance(values, DeviceArray):
         return values
@@ -63,5 +69,5 @@ def array(x: Any) -> DeviceArray:
     if isinstance(x, DeviceArray):
         return x
     values = as_array("x", x)
-    check_dtype("x", values.dtype, OPERAND_DTYPES, CAST_HINT)
+    check_operand_dtype("x", values)
     return to_device(current_device(), "x", values)

@@ -17,7 +17,7 @@ BATCH, M, K, N = -4, -3, -2, -1
 
 # Mesa silently ends a shader's loops after 65,535 iterations in all, and the kernels take about one per unit of
 # depth. It also keeps 8-bit sums in 32 bits: a zero point of 2**15 times this depth is 2**29.
-MAX_DEPTH = 2**14
+MAX_BLOCK_DEPTH = 2**14
 TOTAL_BYTES = 8  # room for one running total of a split depth: 64-bit for 8-bit operands
 
 
@@ -93,7 +93,7 @@ def choose_steps(
     box: tuple[int, ...], bindings: Sequence[Sequence[View]], tile: Tile, limits: Limits, max_work: int
 ) -> tuple[int, ...]:
     """The extent of a block that fits the dispatch limit, `max_work` multiplies, and each binding's views."""
-    most = (limits.workgroups, limits.workgroups * tile.rows, MAX_DEPTH, limits.workgroups * tile.columns)
+    most = (limits.workgroups, limits.workgroups * tile.rows, MAX_BLOCK_DEPTH, limits.workgroups * tile.columns)
     steps = [1] * (len(box) - 4) + [max(min(size, limit), 1) for size, limit in zip(box[BATCH:], most, strict=True)]
     room = limits.binding_bytes - limits.binding_alignment - UNIT  # a binding is widened at both ends
     while (axis := _axis_to_halve(box, steps, bindings, room, max_work)) is not None:

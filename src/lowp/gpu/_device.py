@@ -11,7 +11,7 @@ from typing import Any, Concatenate, NamedTuple, NoReturn
 
 import numpy as np
 
-from lowp.gpu._adapters import Adapter, best_adapter
+from lowp.gpu._adapters import Adapter, best_adapter, handle_of
 from lowp.gpu._driver import P, T, exclusive, import_wgpu, keep_forever, when_idle
 from lowp.gpu._shaders import Shader
 
@@ -96,7 +96,7 @@ class Device:
         """Opens `adapter`, with its own limits wherever `required_limits` does not lower them."""
         self.adapter = adapter
         self._wgpu = import_wgpu()
-        self._device = exclusive(adapter._handle.request_device_sync)(required_limits=required_limits)
+        self._device = exclusive(handle_of(adapter).request_device_sync)(required_limits=required_limits)
         limits = self._device.limits
         self.limits = Limits(
             buffer_bytes=limits["max-buffer-size"],
