@@ -24,15 +24,14 @@ def test_arrays_come_back_unchanged(dtype, shape):
     assert gpu.array(on_device) is on_device
 
 
-@pytest.mark.parametrize("size", [255, 256, 257, 1001])
-def test_transfers_in_pieces(size, monkeypatch):
-    monkeypatch.setattr(_device, "_PIECE_BYTES", 256)
+@pytest.mark.parametrize("size", [_device._LARGE_BYTES - 1, _device._PIECE_BYTES, _device._PIECE_BYTES + 1])
+def test_transfers_of_each_size(size):
     x = random_array(np.random.default_rng(0), size, np.int8)
     assert_same(gpu.array(x), x, np.int8)
 
 
 def test_checking_an_allocation_leaves_it_zero(device):
-    assert not device.download(device.zeros(_device._MIN_PROBED), np.dtype(np.uint8), 64).any()
+    assert not device.download(device.zeros(_device._LARGE_BYTES), np.dtype(np.uint8), 64).any()
 
 
 def test_the_host_runs_only_so_far_ahead_of_the_device(device, monkeypatch):

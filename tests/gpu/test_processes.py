@@ -89,11 +89,15 @@ def test_running_out_of_memory_is_an_error_and_the_device_lives_on(device):
         from lowp import gpu
 
         column, large = np.ones((8192, 4), np.float32), np.zeros(2**28, np.int8)
-        gpu.matmul(column[:8], column[:8].T)
+        gpu.matmul(column[:8], column.T)
         with open("/proc/self/statm") as sizes:
             used = int(sizes.read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**27,) * 2)
-        for attempt in [lambda: gpu.matmul(gpu.array(column), column.T), lambda: gpu.array(large)]:
+        for attempt in [
+            lambda: gpu.matmul(gpu.array(column), column.T),
+            lambda: gpu.array(large),
+            lambda: [gpu.array(large[:9_000_000]) for _ in range(99)],
+        ]:
             try:
                 attempt()
             except MemoryError as error:
@@ -102,6 +106,7 @@ def test_running_out_of_memory_is_an_error_and_the_device_lives_on(device):
     """
     output = output_of(script)
     assert output.count("has no memory left for 268435456 bytes") == 2
+    assert "has no memory left for 9000000 bytes" in output
     assert output.endswith("\n256.0\n")
 
 

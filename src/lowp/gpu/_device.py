@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,12 +19,15 @@ from lowp.gpu._shaders import Shader
 # Buffers and bindings hold whole units of this many bytes: the most that a shader reads as one, a square of float32.
 UNIT = 64
 
-# These three are guesses. Transfers go in pieces, since wgpu gives up the device when it cannot stage one.
+_STORAGE = "STORAGE|COPY_SRC|COPY_DST"
+
+# The sizes below are guesses.
+# Transfers go through two staging buffers that are kept, since wgpu gives up the device when it cannot make its own.
 _PIECE_BYTES = 2**23
+# Smaller buffers are neither staged that way nor checked on OpenGL, since both wait for the device.
+_LARGE_BYTES = 2**16
 # Queued work keeps its buffers, deleted or not, so the host may run only this many bytes ahead of the device.
 _MAX_BACKLOG = 2**28
-# Checking an allocation on OpenGL waits for the device. Smaller ones go unchecked, to keep chains queued.
-_MIN_PROBED = 2**16
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -73,6 +77,10 @@ class Binding(NamedTuple):
     size: int
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "Not enough memory" in str(error)  # mostly given as a validation error
+
+
 def _device_call(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
     """`exclusive`, with a clear error for a lost device, which wgpu reports only in its text."""
 
@@ -81,7 +89,7 @@ def _device_call(method: Callable[Concatenate[Device, P], T]) -> Callable[Concat
         try:
             return method(device, *args, **kwargs)
         except (device._wgpu.GPUError, RuntimeError) as error:
-            if "device is lost" in str(error):
+            if "device is lost" in str(error) or _is_out_of_memory(error):
                 raise RuntimeError(
                     f"{device.adapter.name} was lost, with all that was on it, as happens when its driver is reset "
                     "or runs out of memory; start the process again"
@@ -112,55 +120,77 @@ class Device:
         self._keys = itertools.count()
         self._pipelines: dict[Shader, tuple[Any, Any]] = {}
         self._promises: list[Any] = []
+        self._staging: dict[str, Any] = {}  # by usage
         self._backlog = 0  # bytes allocated since the queue was last empty
         keep_forever(self)
 
-    def _out_of_memory(self, size: int) -> MemoryError:
-        return MemoryError(
-            f"{self.adapter.name} has no memory left for {size} bytes; "
-            "delete device arrays and layers, or work on smaller pieces"
-        )
+    def _try_allocate(self, size: int, usage: str) -> Any:
+        try:
+            created = self._device.create_buffer(size=size, usage=usage)
+        except self._wgpu.GPUError as error:
+            if _is_out_of_memory(error):
+                return None
+            raise
+        if self.adapter.backend == "gles" and usage == _STORAGE and size >= _LARGE_BYTES:
+            # wgpu misses OpenGL's failure to allocate. Such a buffer silently drops all writes.
+            marker = os.urandom(16)  # a failed read leaves the last one's bytes in the staging buffer
+            self._device.queue.write_buffer(created, 0, marker)
+            if self._read(created, len(marker)).tobytes() != marker:
+                return None
+            self._device.queue.write_buffer(created, 0, bytes(len(marker)))
+        return created
 
     def _allocate(self, size: int, usage: str) -> Any:
-        try:
-            return self._device.create_buffer(size=size, usage=usage)
-        except self._wgpu.GPUError as error:
-            if isinstance(error, MemoryError) or "Not enough memory" in str(error):  # given as a validation error
-                raise self._out_of_memory(size) from error
-            raise
+        if self._backlog + size > _MAX_BACKLOG or (created := self._try_allocate(size, usage)) is None:
+            self._wait()
+            created = self._try_allocate(size, usage)
+        if created is None:
+            raise MemoryError(
+                f"{self.adapter.name} has no memory left for {size} bytes; "
+                "delete device arrays and layers, or work on smaller pieces"
+            )
+        self._backlog += size
+        return created
 
     def _new_buffer(self, nbytes: int) -> Buffer:
         buffer = Buffer(self, next(self._keys), buffer_size(nbytes))
-        if self._backlog + buffer.size > _MAX_BACKLOG:
-            self._wait()
-        self._backlog += buffer.size
-        created = self._allocate(buffer.size, "STORAGE|COPY_SRC|COPY_DST")
-        if self.adapter.backend == "gles" and buffer.size >= _MIN_PROBED and not self._holds_data(created):
-            raise self._out_of_memory(buffer.size)
-        self._buffers[buffer.key] = created
+        self._buffers[buffer.key] = self._allocate(buffer.size, _STORAGE)
         weakref.finalize(buffer, when_idle, functools.partial(self._buffers.pop, buffer.key)).atexit = False
         return buffer
 
-    def _holds_data(self, created: Any) -> bool:
-        """wgpu misses OpenGL's failure to allocate. Such a buffer drops all writes, and would read as zeros."""
-        self._device.queue.write_buffer(created, 0, b"lowp")
-        if self._read(created, 4).tobytes() != b"lowp":
-            return False
-        self._device.queue.write_buffer(created, 0, bytes(4))
-        return True
+    def _pieces(self, data: np.ndarray, usage: str) -> Iterator[tuple[int, np.ndarray, Any]]:
+        """Each piece's start, its bytes, and a staging buffer. A transfer that is cut short loses that buffer."""
+        size = min(_PIECE_BYTES, self.limits.buffer_bytes // UNIT * UNIT)
+        staging = self._staging.pop(usage, None) or self._allocate(size, usage)
+        for start in range(0, data.size, size):
+            yield start, data[start : start + size], staging
+        self._staging[usage] = staging
+
+    def _copy(self, source: Any, source_start: int, target: Any, target_start: int, size: int) -> None:
+        encoder = self._device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(source, source_start, target, target_start, size)
+        self._device.queue.submit([encoder.finish()])
+
+    def _write(self, target: Any, data: np.ndarray) -> None:
+        if data.size < _LARGE_BYTES:
+            self._device.queue.write_buffer(target, 0, data.tobytes().ljust(buffer_size(data.size), b"\0"))
+            return
+        self._wait()  # mapping an idle buffer would settle its promise out of order
+        for start, piece, staging in self._pieces(data, "COPY_SRC|MAP_WRITE"):
+            size = buffer_size(piece.size)
+            self._await(staging.map_async("WRITE", 0, size))
+            staging.write_mapped(piece)
+            staging.unmap()
+            self._copy(staging, 0, target, start, size)
+            self._wait()
 
     def _read(self, source: Any, nbytes: int) -> np.ndarray:
         data = np.empty(buffer_size(nbytes), np.uint8)
-        staging = self._allocate(min(data.size, _PIECE_BYTES), "COPY_DST|MAP_READ")
-        for start in range(0, data.size, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            encoder = self._device.create_command_encoder()
-            encoder.copy_buffer_to_buffer(source, start, staging, 0, piece.size)
-            self._device.queue.submit([encoder.finish()])
-            self._await(staging.map_async("READ"))
-            piece[:] = np.frombuffer(staging.read_mapped(size=piece.size, copy=False), np.uint8)
+        for start, piece, staging in self._pieces(data, "COPY_DST|MAP_READ"):
+            self._copy(source, start, staging, 0, piece.size)
+            self._await(staging.map_async("READ", 0, piece.size))
+            piece[:] = np.frombuffer(staging.read_mapped(copy=False), np.uint8)
             staging.unmap()
-        staging.destroy()  # the promise refers to it from a cycle, which would keep its memory
         return data[:nbytes]
 
     def _wait(self) -> None:
@@ -196,12 +226,7 @@ class Device:
         """A copy of `values` in C order and native byte order."""
         data = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         buffer = self._new_buffer(data.size)
-        for start in range(0, data.size, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            words = piece.tobytes() + bytes(-piece.size % 4) if piece.size % 4 else piece
-            self._device.queue.write_buffer(self._buffers[buffer.key], start, words)
-            if data.size > _PIECE_BYTES:
-                self._wait()
+        self._write(self._buffers[buffer.key], data)
         return buffer
 
     @_device_call
