@@ -11,6 +11,7 @@ import lowp
 from lowp._cpu import isa as isas
 from lowp._cpu.codegen.folded import _MOST_ROWS_WITH_XOR
 from lowp._cpu.isa.avx2 import Avx2
+from lowp._cpu.product import _LEAST_ROWS_TO_FUSE
 
 BOTH_WAYS = pytest.mark.parametrize("prepared", [False, True], ids=["matmul", "prepared"])
 
@@ -31,6 +32,7 @@ def test_each_dimension_from_zero_to_past_two_tiles(kernel, prepared):
     shapes += [(isa.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
     for m in heights:
         shapes += [(m, depth, n) for depth in range(2 * k)] + [(m, k, columns) for columns in range(2 * n + 1)]
+    shapes += [(_LEAST_ROWS_TO_FUSE + columns % 7, k, columns) for columns in range(2 * n + 1)]
     for seed, sizes in enumerate(shapes):
         problems.product(Draw(seed), sizes, prepared)
 

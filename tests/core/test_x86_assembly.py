@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import isa_models
 import problems
 import pytest
 from child import in_child
@@ -65,6 +66,7 @@ def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
 @pytest.mark.parametrize("name", [name for name in X86_ISAS if name not in usable()])
 @in_child  # LLVM aborts on an instruction that the target lacks
 def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
+    isa_models.select(name, pytest.MonkeyPatch())
     for kind in problems.KINDS:
         for seed in range(12):
             kind(Draw(seed))

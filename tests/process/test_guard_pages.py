@@ -12,6 +12,8 @@ from child import in_child, run_python
 from draws import Draw
 
 import lowp
+from lowp._cpu.isa.base import round_up
+from lowp._cpu.product import _LEAST_ROWS_TO_FUSE
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 ENDS = ("first", "last")
@@ -70,15 +72,16 @@ def _every_tail(isa, allocate):
         return array
 
     tile, vector = max(isa.tile_rows, 5), isa.vector_bytes
+    tall = round_up(_LEAST_ROWS_TO_FUSE, tile)
     shapes = [(m, vector, isa.tile_columns) for m in range(1, 2 * tile + 1)]
     shapes += [(m, k, vector) for m in (1, 4, tile) for k in range(1, vector + 2)]
-    shapes += [(m, vector, n) for m in (1, 4, tile) for n in range(1, max(isa.tile_columns, vector) + 2)]
+    shapes += [(m, vector, n) for m in {1, 4, tile, tall} for n in range(1, max(isa.tile_columns, vector) + 2)]
     for m, k, n in shapes:
         print(m, k, n, flush=True)
         a, b = placed((m, k), np.uint8), placed((k, n), np.int8)
         for left, right in ((a, b), (a, placed((k, n), np.int8, "F")), (placed((m, k), np.int8, "F"), b)):
             assert (lowp.matmul(left, right, out=placed((m, n), np.int32)) == k).all()
-        if m == tile:
+        if m in (tile, tall):
             stage = lowp.FloatScale(1, dtype=np.uint8)
             assert (lowp.prepare(b, output=stage)(a, out=placed((m, n), np.uint8)) == k).all()
             assert (lowp.requantize(placed((m, n), np.int32), stage, out=placed((m, n), np.uint8)) == 1).all()

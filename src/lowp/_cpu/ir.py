@@ -169,6 +169,10 @@ class Value:
     def store(self, value: Value) -> None:
         self.code.write(f"store {value.typed}, {self.typed}, align 1")
 
+    def store_where(self, value: Value, wanted: Value) -> None:
+        """Stores the `wanted` lanes, and touches no others."""
+        self.code.call(f"llvm.masked.store.{value.type.suffix}.p0", None, value, self, self.code.value(1, I32), wanted)
+
     def prefetch(self, level: int = 1) -> None:
         """Asks for this address's cache line. It is a hint, which reads nothing and cannot fault."""
         self.code.call("llvm.prefetch.p0", None, self, *(self.code.value(flag, I32) for flag in (0, 4 - level, 1)))

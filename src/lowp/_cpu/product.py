@@ -13,7 +13,7 @@ from lowp._cpu.call import Call, Fields, make_call
 from lowp._cpu.codegen.driver import narrow_driver, stream_driver, wide_driver
 from lowp._cpu.codegen.finish import RawSums, finishers
 from lowp._cpu.codegen.pack import packers
-from lowp._cpu.codegen.panel import panels
+from lowp._cpu.codegen.panel import narrow_tiles, panels
 from lowp._cpu.codegen.quantize import float_reader
 from lowp._cpu.codegen.tile import tiles
 from lowp._cpu.epilogue import Epilogue
@@ -24,6 +24,7 @@ from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
 from lowp._problem import Problem
 
 _MOST_PANELS_FOR_CLASHING_ROWS = 4
+_LEAST_ROWS_TO_FUSE = 24  # a guess: fewer would not repay compiling the narrow tiles
 
 
 class Operands(NamedTuple):
@@ -158,6 +159,8 @@ class Product:
             fields.set(finish=jit.load(finishers, isa, epilogue.kind, RawSums(64))["finish"], row_totals_step=8)
         else:
             fields.set(panel=jit.load(panels, isa, epilogue.kind)["panel"])
+            if isa.sums_in_vectors and self.shape.n % isa.tile_columns and self.shape.m >= _LEAST_ROWS_TO_FUSE:
+                fields.set(narrow_tiles=jit.load(narrow_tiles, isa, epilogue.kind)["narrow_tiles"])
         if self.streams_b:
             task = jit.load(stream_driver, isa, self._transposed, bool(fields.values["b_flip"]))["task"]
         else:

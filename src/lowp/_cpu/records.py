@@ -281,4 +281,5 @@ class Job(Record, constant=True):
     pack_b: Pointer
     tile: Pointer
     panel: Pointer
+    narrow_tiles: Pointer  # null if they are not worth compiling
     finish: Pointer

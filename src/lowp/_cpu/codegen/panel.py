@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from lowp._cpu.codegen.copy import Runs, scatter
 from lowp._cpu.codegen.pack import padded_depth
 from lowp._cpu.codegen.stage import StageCode, StageKind, column_vector
-from lowp._cpu.codegen.tile import multiply
-from lowp._cpu.ir import I32, I64, PTR, Function, Module, Operand, Value
+from lowp._cpu.codegen.tile import multiply, sets_of_sums
+from lowp._cpu.ir import I16, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.isa import Isa
 from lowp._cpu.isa.base import Tile
 from lowp._cpu.records import Job, Worker
@@ -52,20 +52,30 @@ class _Panel:
             self.code.call(seed, None, *self.code.arguments[:9], row, rows)
         return self.rows_differ.select(self.row_starts, self.start), self.rows_differ.select(self.row_bytes, 0)
 
-    def destination(self, row: Value, width: int) -> tuple[Value, Value, Value]:
+    def destination(self, row: Value, width: Operand, masked: bool = False) -> tuple[Value, Value, Value]:
         """Whether results `width` wide can go straight to `out`; where they go, and their stride."""
-        direct = (self.columns == width) & (self.job.out_column_stride == self.kind.result_bytes)
+        direct = ((self.columns == width) | masked) & (self.job.out_column_stride == self.kind.result_bytes)
         target = direct.select(self.out + row * self.job.out_row_stride, self.results)
         return direct, target, direct.select(self.job.out_row_stride, 2 * self.row_bytes)
 
-    def store(self, sums: Sequence[Sequence[Value]], row: Value, target: Value, stride: Value) -> None:
-        """Writes the results for rows of sums, of which the first is the block's `row`."""
-        offsets = range(0, len(sums[0]) * self.isa.lanes, self.isa.lanes)
+    def store(
+        self,
+        sums: Sequence[Sequence[Value]],
+        row: Value,
+        first: int,
+        target: Value,
+        stride: Value,
+        masked: bool = False,
+    ) -> None:
+        """Writes the results for rows of up to four vectors, from the block's `row` and the panel's column `first`."""
+        columns = range(first, first + len(sums[0]) * self.isa.lanes)
         scales = [self.row_scales + (row + index) * self.job.row_scale_step for index in range(len(sums))]
-        for first in range(0, len(offsets), 4):
-            part = slice(first, first + 4)
-            for index, results in enumerate(self.stage.apply([line[part] for line in sums], offsets[part], scales)):
-                (target + stride * index + offsets[first] * self.kind.result_bytes).store(results)
+        for index, results in enumerate(self.stage.apply(sums, columns[:: self.isa.lanes], scales)):
+            place = target + stride * index + first * self.kind.result_bytes
+            if masked:
+                place.store_where(results, self.code.constant(I16, columns) < self.columns.to(I16))
+            else:
+                place.store(results)
 
     def deliver(self, direct: Value, row: Value, rows: Operand) -> None:
         with self.code.when(~direct):
@@ -96,7 +106,7 @@ def _seed(module: Module, isa: Isa, kind: StageKind) -> Function:
     return code
 
 
-def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: int) -> Function:
+def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: int, masked: bool = False) -> Function:
     """The panel's tiles of full height, whose sums go from registers through the stage."""
     width = strips * isa.strip_columns
     code = module.function(f"fused_{isa.tile_rows}x{width}", _PARAMETERS)
@@ -105,11 +115,21 @@ def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: in
     with code.loop(0, panel.rows - (isa.tile_rows - 1), isa.tile_rows) as row:
         start = panel.start_values(seed, row, isa.tile_rows)
         tile = Tile(panel.a + row * panel.a_stride, isa.row_offsets(panel.a_stride, isa.tile_rows), b)
-        sums = multiply(code, isa, tile, depth, *start)
-        direct, target, stride = panel.destination(row, width)
-        panel.store(isa.sums_by_row(sums, isa.tile_rows), row, target, stride)
+        sums = multiply(code, isa, tile, depth, *start, sets_of_sums(isa, isa.tile_rows, strips))
+        direct, target, stride = panel.destination(row, width, masked)
+        panel.store(isa.sums_by_row(sums, isa.tile_rows), row, 0, target, stride, masked)
         panel.deliver(direct, row, isa.tile_rows)
     return code
+
+
+def narrow_tiles(module: Module, isa: Isa, kind: StageKind) -> None:
+    """Fused tiles for a last panel that has fewer columns than the others."""
+    seed = _seed(module, isa, kind)
+    code = module.function("narrow_tiles", _PARAMETERS)
+    panel = _Panel(code, isa, kind)
+    for strips in range(1, isa.tile_strips + 1):
+        with code.when(panel.strips == strips):
+            code.call(_fused(module, isa, kind, seed, strips, isa.masks_stores), None, *code.arguments)
 
 
 def panels(module: Module, isa: Isa, kind: StageKind) -> None:
@@ -127,8 +147,10 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
 
     done = code.variable(0)
     if isa.sums_in_vectors:
-        with code.when((panel.strips == isa.tile_strips) & (panel.rows >= isa.tile_rows)):
-            code.call(_fused(module, isa, kind, seed, isa.tile_strips), None, *code.arguments)
+        full = code.value(_fused(module, isa, kind, seed, isa.tile_strips))
+        narrow = (panel.columns < isa.tile_columns) & (job.narrow_tiles != 0)
+        with code.when((narrow | (panel.strips == isa.tile_strips)) & (panel.rows >= isa.tile_rows)):
+            code.call(narrow.select(job.narrow_tiles, full), None, *code.arguments)
             done.set(panel.rows - panel.rows % isa.tile_rows)
 
     # Edges go through a tile of sums in scratch.
@@ -137,9 +159,11 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
         start = panel.start_values(seed, row, rows)
         operands = panel.a + row * panel.a_stride, panel.a_stride, panel.b, job.strip_stride
         code.call(job.tile, None, *start, *operands, padded_depth(isa, job.k), panel.sums, rows, panel.strips)
-        direct, target, stride = panel.destination(row, isa.tile_columns)
-        with code.loop(0, rows) as index:
-            offsets = range(0, panel.row_bytes, isa.vector_bytes)
-            sums = [(panel.sums + index * panel.row_bytes + offset).load(I32 * isa.lanes) for offset in offsets]
-            panel.store([sums], row + index, target + index * stride, stride)
+        group = min(4 * isa.lanes, isa.tile_columns)
+        direct, target, stride = panel.destination(row, (panel.columns + (group - 1)) & -group)
+        for first in range(0, isa.tile_columns, group):
+            with code.when(panel.columns > first), code.loop(0, rows) as index:
+                line, offsets = panel.sums + index * panel.row_bytes, range(first, first + group, isa.lanes)
+                sums = [(line + 4 * offset).load(I32 * isa.lanes) for offset in offsets]
+                panel.store([sums], row + index, first, target + index * stride, stride)
         panel.deliver(direct, row, rows)

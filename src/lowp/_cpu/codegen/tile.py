@@ -14,12 +14,18 @@ _CHAINS_TO_HIDE_LATENCY = 8
 _MOST_SETS_OF_SUMS = 4
 
 
+def sets_of_sums(isa: Isa, rows: int, strips: int) -> int:
+    """How many it takes for a tile to have enough sums to keep the multipliers busy: a power of two."""
+    chains = rows * strips * isa.strip_columns // isa.lanes
+    return next((sets for sets in (1, 2) if sets * chains >= _CHAINS_TO_HIDE_LATENCY), _MOST_SETS_OF_SUMS)
+
+
 def multiply(
     code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, start_stride: Value, sets: int = 1
 ) -> list[Value]:
     """The start values plus a tile's products. `depth` is padded, and the strips begin at their headers.
 
-    Steps go in turn to each of `sets` of sums, a power of two, for tiles with too few to keep the multipliers busy.
+    Steps go in turn to each of `sets` of sums.
     """
 
     def advance(sums: list[Variable], k: Value) -> None:
@@ -59,10 +65,9 @@ def _one_row(module: Module, isa: Isa) -> Function:
     """One row takes one strip at a time. B is then read in order, which Zen 5's caches deliver a fifth faster."""
     code = module.function("one_row", _PARAMETERS)
     start, start_stride, a, a_stride, b, strip_stride, depth, target, _, strips = code.arguments
-    sets = min(_CHAINS_TO_HIDE_LATENCY * isa.lanes // isa.strip_columns, _MOST_SETS_OF_SUMS)
     with code.loop(0, strips) as strip:
         tile, offset = Tile(a, isa.row_offsets(a_stride, 1), [b + strip_stride * strip]), 4 * isa.strip_columns * strip
-        sums = multiply(code, isa, tile, depth, start + offset, start_stride, sets)
+        sums = multiply(code, isa, tile, depth, start + offset, start_stride, sets_of_sums(isa, 1, 1))
         isa.store_sums(code, sums, target + offset, 1, isa.strip_columns)
     return code
 

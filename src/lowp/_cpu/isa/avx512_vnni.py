@@ -10,5 +10,6 @@ class Avx512Vnni(AvxVnni):
     features: tuple[str, ...] = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     lanes = strip_columns = 16
     tile_rows, tile_strips = 6, 4
+    masks_stores = True
     tile_bundles = 4
     products_per_cycle = 96

@@ -56,6 +56,7 @@ class Isa:
     arranges_a = False
     pairs_interleave = True  # in the weights of `multiply_tap_pair`; or else the first tap's all come first
     dots_bytes = False  # whether `dot_quads` is one instruction
+    masks_stores = False  # whether storing some of a vector's bytes is one instruction
     sums_in_vectors = True  # so that the output stage can be fused into the tile
     products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
