@@ -66,7 +66,7 @@ def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
 @pytest.mark.parametrize("name", [name for name in X86_ISAS if name not in usable()])
 @in_child  # LLVM aborts on an instruction that the target lacks
 def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
-    isa_models.select(name, pytest.MonkeyPatch())
+    isa_models.select(f"{name}_model", pytest.MonkeyPatch())
     for kind in problems.KINDS:
         for seed in range(12):
             kind(Draw(seed))

@@ -127,7 +127,7 @@ def wide_driver(module: Module, isa: Isa) -> None:
             strips = (columns + (isa.strip_columns - 1)) // isa.strip_columns
             panel = b + offset // isa.strip_columns * job.strip_stride
             operands = a + row * a_stride, a_stride, panel, job.strip_stride, padded_depth(isa, depth)
-            code.call(job.tile, None, zeros, 0, *operands, tile, rows, strips)
+            code.call(job.tile, None, zeros, 0, *operands, tile, job.b_is_far, rows, strips)
             with code.loop(0, rows) as line, code.loop(0, columns, isa.lanes) as lane:
                 sums = (tile + 4 * (line * isa.tile_columns + lane)).load(I32 * isa.lanes)
                 _carry(_total(block, row + line, offset + lane), sums, part)

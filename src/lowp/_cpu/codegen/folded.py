@@ -73,9 +73,8 @@ class _Tile:
 
     def __init__(self, code: Function, isa: Avx2, strips: int) -> None:
         self.code, self.isa, self.strips = code, isa, strips
-        self.start, self.start_stride, self.a, _, self.b, self.strip_stride, self.depth, self.target, self.rows, _ = (
-            code.arguments
-        )
+        self.start, self.start_stride, self.a, _, self.b, self.strip_stride, self.depth = code.arguments[:7]
+        self.target, _, self.rows, _ = code.arguments[7:]
         self.vector, self.row_bytes = I32 * isa.lanes, 4 * isa.tile_columns
         self.offsets = range(0, strips * isa.vector_bytes, isa.vector_bytes)
 

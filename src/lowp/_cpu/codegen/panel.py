@@ -157,8 +157,8 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
     with code.loop(done.get(), panel.rows, isa.tile_rows) as row:
         rows = (panel.rows - row).min(isa.tile_rows)
         start = panel.start_values(seed, row, rows)
-        operands = panel.a + row * panel.a_stride, panel.a_stride, panel.b, job.strip_stride
-        code.call(job.tile, None, *start, *operands, padded_depth(isa, job.k), panel.sums, rows, panel.strips)
+        operands = panel.a + row * panel.a_stride, panel.a_stride, panel.b, job.strip_stride, padded_depth(isa, job.k)
+        code.call(job.tile, None, *start, *operands, panel.sums, job.b_is_far, rows, panel.strips)
         group = min(4 * isa.lanes, isa.tile_columns)
         direct, target, stride = panel.destination(row, (panel.columns + (group - 1)) & -group)
         for first in range(0, isa.tile_columns, group):

@@ -8,10 +8,11 @@ from lowp._cpu.isa import Isa
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Tile
 
-# start values and their stride, A and its stride, B and its strip stride, padded depth, target, rows, strips
-_PARAMETERS = [PTR, I64, PTR, I64, PTR, I64, I64, PTR, I64, I64]
+# start values and their stride, A and its stride, B and its strip stride, padded depth, target, b_is_far, rows, strips
+_PARAMETERS = [PTR, I64, PTR, I64, PTR, I64, I64, PTR, I64, I64, I64]
 _CHAINS_TO_HIDE_LATENCY = 8
 _MOST_SETS_OF_SUMS = 4
+_PREFETCH_BYTES = 2048  # tuned on Zen 5, where it slows a B that is in the level 2 cache
 
 
 def sets_of_sums(isa: Isa, rows: int, strips: int) -> int:
@@ -21,7 +22,14 @@ def sets_of_sums(isa: Isa, rows: int, strips: int) -> int:
 
 
 def multiply(
-    code: Function, isa: Isa, tile: Tile, depth: Value, start: Value, start_stride: Value, sets: int = 1
+    code: Function,
+    isa: Isa,
+    tile: Tile,
+    depth: Value,
+    start: Value,
+    start_stride: Value,
+    sets: int = 1,
+    prefetches: bool = False,
 ) -> list[Value]:
     """The start values plus a tile's products. `depth` is padded, and the strips begin at their headers.
 
@@ -31,6 +39,8 @@ def multiply(
     def advance(sums: list[Variable], k: Value) -> None:
         a = tile.a + k * (isa.row_group if isa.arranges_a else 1)
         strips = [strip + STRIP_HEADER_BYTES + k * isa.strip_columns for strip in tile.strips]
+        for strip in strips if prefetches else ():
+            (strip + _PREFETCH_BYTES).prefetch()
         updated = isa.step(code, tile._replace(a=a, strips=strips), [total.get() for total in sums])
         for total, value in zip(sums, updated, strict=True):
             total.set(value)
@@ -54,7 +64,7 @@ def _tile(module: Module, isa: Isa, rows: int, strips: int) -> Function:
     if isinstance(isa, Avx2):
         folded.tile(code, isa, strips)
         return code
-    start, start_stride, a, a_stride, b, strip_stride, depth, target, _, _ = code.arguments
+    start, start_stride, a, a_stride, b, strip_stride, depth, target, *_ = code.arguments
     tile = Tile(a, isa.row_offsets(a_stride, rows), [b + strip_stride * strip for strip in range(strips)])
     sums = multiply(code, isa, tile, depth, start, start_stride)
     isa.store_sums(code, sums, target, rows, strips * isa.strip_columns)
@@ -64,11 +74,16 @@ def _tile(module: Module, isa: Isa, rows: int, strips: int) -> Function:
 def _one_row(module: Module, isa: Isa) -> Function:
     """One row takes one strip at a time. B is then read in order, which Zen 5's caches deliver a fifth faster."""
     code = module.function("one_row", _PARAMETERS)
-    start, start_stride, a, a_stride, b, strip_stride, depth, target, _, strips = code.arguments
-    with code.loop(0, strips) as strip:
-        tile, offset = Tile(a, isa.row_offsets(a_stride, 1), [b + strip_stride * strip]), 4 * isa.strip_columns * strip
-        sums = multiply(code, isa, tile, depth, start + offset, start_stride, sets_of_sums(isa, 1, 1))
-        isa.store_sums(code, sums, target + offset, 1, isa.strip_columns)
+    start, start_stride, a, a_stride, b, strip_stride, depth, target, far, _, strips = code.arguments
+    sets = sets_of_sums(isa, 1, 1)
+    for prefetches, branch in zip((True, False), code.either(far != 0), strict=True):
+        with branch, code.loop(0, strips) as strip:
+            tile, offset = (
+                Tile(a, isa.row_offsets(a_stride, 1), [b + strip_stride * strip]),
+                4 * isa.strip_columns * strip,
+            )
+            sums = multiply(code, isa, tile, depth, start + offset, start_stride, sets, prefetches)
+            isa.store_sums(code, sums, target + offset, 1, isa.strip_columns)
     return code
 
 
