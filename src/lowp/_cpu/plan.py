@@ -82,7 +82,6 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
     columns = even_part(n, min(limits), isa.tile_columns, 1 if by_rows else sharing)
 
     fields = grid(m, k, n, rows, columns, depth) | {"columns_outer": packs_b, "staged_stride": row_stride(padded)}
-    fields["b_is_far"] = not packs_b and k * n >= threads * l2_bytes
     regions = {"staged": rows * fields["staged_stride"], "row_sums": 4 * rows}
     if isa.arranges_a:
         fields["arranged_stride"] = row_stride(isa.arranged_row_bytes(padded))

@@ -185,7 +185,6 @@ class Job(Record, constant=True):
     b_column_stride: Integer
     b_flip: Integer
     packed_b: Pointer  # null if each task packs its own
-    b_is_far: Integer  # whether a thread's share of it overflows the level 2 cache
     strip_stride: Integer
     slice_stride: Integer
     out_row_stride: Integer

@@ -32,7 +32,7 @@ class WeightTerms:
 
 
 class PackedWeights:
-    """Matrices (groups, K, N) as [group][slice of the depth][strip]; `Isa` describes a strip."""
+    """Matrices (groups, K, N) as [group][slice of the depth][panel]; `Isa` describes a panel."""
 
     def __init__(self, isa: Isa, matrices: np.ndarray) -> None:
         self.isa, self._shape, self._dtype = isa, matrices.shape, matrices.dtype
@@ -60,9 +60,18 @@ class PackedWeights:
 
     def unpack(self) -> np.ndarray:
         """The matrices that were packed."""
-        (groups, k, n), (_, slices, strips, _), isa = self._shape, self._grid, self.isa
-        padded = round_up(self._depth, isa.depth_step)
-        values = self._data.reshape(self._grid)[..., STRIP_HEADER_BYTES:][..., : padded * isa.strip_columns]
-        values = values.reshape(groups, slices, strips, padded // isa.depth_group, isa.strip_columns, isa.depth_group)
-        values = values.transpose(0, 1, 3, 5, 2, 4).reshape(groups, slices * padded, strips * isa.strip_columns)
-        return values[:, :k, :n].view(self._dtype) ^ self._dtype.type(flip_shift(self._dtype, False) & 0x80)
+        (_, k, n), strips = self._shape, self.isa.tile_strips
+        whole, rest = divmod(self._grid[2], strips)
+        values = np.concatenate([self._unpack(0, whole, strips), self._unpack(whole * strips, 1, rest)], axis=2)
+        values ^= np.int8(flip_shift(self._dtype, False))
+        return values[:, :k, :n].view(self._dtype)
+
+    def _unpack(self, first_strip: int, panels: int, strips: int) -> np.ndarray:
+        """Neighbouring panels of equal width, with their padding."""
+        (groups, slices, _, strip_bytes), isa = self._grid, self.isa
+        padded, columns = round_up(self._depth, isa.depth_step), strips * isa.strip_columns
+        data = self._data.reshape(self._grid)[:, :, first_strip : first_strip + panels * strips]
+        values = data.reshape(groups, slices, panels, strips * strip_bytes)[..., strips * STRIP_HEADER_BYTES :]
+        step = strips, isa.depth_step // isa.depth_group, isa.strip_columns, isa.depth_group
+        values = values[..., : padded * columns].reshape(groups, slices, panels, padded // isa.depth_step, *step)
+        return values.transpose(0, 1, 3, 5, 7, 2, 4, 6).reshape(groups, slices * padded, panels * columns)

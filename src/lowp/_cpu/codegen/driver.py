@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from lowp._cpu.codegen import folded, stream
 from lowp._cpu.codegen.block import Block
-from lowp._cpu.codegen.pack import READ_ROWS, padded_depth
+from lowp._cpu.codegen.pack import READ_ROWS, Strip, padded_depth
 from lowp._cpu.codegen.sums import sum_run
 from lowp._cpu.ir import BOOL, I8, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.isa import Isa
@@ -118,7 +118,7 @@ def wide_driver(module: Module, isa: Isa) -> None:
     with _slices(code, block) as (part, depth):
         a, a_stride, b = _operands(code, isa, pack_a, block, part, depth)
         with code.loop(0, block.columns, isa.strip_columns) as offset:
-            header = (b + offset // isa.strip_columns * job.strip_stride).load(I32 * isa.strip_columns)
+            header = Strip(isa, job, b, offset, block.columns).header.load(I32 * isa.strip_columns)
             _carry(block.scratch("column_totals") + 8 * offset, header, part)
         zeros.store(code.value(0, I32 * isa.tile_columns))
         isa.begin_task(code)
@@ -126,8 +126,8 @@ def wide_driver(module: Module, isa: Isa) -> None:
             rows, columns = (block.rows - row).min(isa.tile_rows), (block.columns - offset).min(isa.tile_columns)
             strips = (columns + (isa.strip_columns - 1)) // isa.strip_columns
             panel = b + offset // isa.strip_columns * job.strip_stride
-            operands = a + row * a_stride, a_stride, panel, job.strip_stride, padded_depth(isa, depth)
-            code.call(job.tile, None, zeros, 0, *operands, tile, job.b_is_far, rows, strips)
+            operands = a + row * a_stride, a_stride, panel, padded_depth(isa, depth)
+            code.call(job.tile, None, zeros, 0, *operands, tile, rows, strips)
             with code.loop(0, rows) as line, code.loop(0, columns, isa.lanes) as lane:
                 sums = (tile + 4 * (line * isa.tile_columns + lane)).load(I32 * isa.lanes)
                 _carry(_total(block, row + line, offset + lane), sums, part)

@@ -23,14 +23,13 @@ from contextlib import contextmanager
 
 from lowp._cpu.ir import I8, I16, I32, I64, Function, Operand, Value, Variable
 from lowp._cpu.isa.avx2 import Avx2
-from lowp._cpu.isa.base import STRIP_HEADER_BYTES
 
 _CHUNK = Avx2.chunk_depth
 _RECORD_BYTES = 3 * _CHUNK
 _COMPLEMENTS = 0, 0xFF00, 0xFF000000, 0xFF00FF00
 _LOOKAHEAD = 12  # how far ahead, in depth, a variant's address is worked out; tuned on Skylake-SP
-_MOST_ROWS_WITH_XOR = 10  # tuned on Zen 3, like the next
-_PREFETCHED_DEPTH = 32
+_MOST_ROWS_WITH_XOR = 10  # tuned on Zen 3
+_PREFETCH_BYTES = 2048
 
 
 def _record(a: Value, rows: Value, row: Operand, k: Value) -> Value:
@@ -73,13 +72,12 @@ class _Tile:
 
     def __init__(self, code: Function, isa: Avx2, strips: int) -> None:
         self.code, self.isa, self.strips = code, isa, strips
-        self.start, self.start_stride, self.a, _, self.b, self.strip_stride, self.depth = code.arguments[:7]
-        self.target, _, self.rows, _ = code.arguments[7:]
+        self.start, self.start_stride, self.a, _, self.b, self.depth, self.target, self.rows, _ = code.arguments
         self.vector, self.row_bytes = I32 * isa.lanes, 4 * isa.tile_columns
         self.offsets = range(0, strips * isa.vector_bytes, isa.vector_bytes)
 
     def packed(self, strip: int, k: Value) -> Value:
-        return self.b + self.strip_stride * strip + STRIP_HEADER_BYTES + k * self.isa.strip_columns
+        return self.isa.step_at(self.b, self.strips, strip, k)
 
     @contextmanager
     def each_row(self, first: Value) -> Iterator[tuple[Value, list[Variable]]]:
@@ -99,16 +97,16 @@ class _Tile:
 
     def with_xor(self) -> None:
         code, isa = self.code, self.isa
-        line_depth = 64 // isa.strip_columns  # strips end on a cache line, and any junk in it meets zeros
+        line_depth = 64 // isa.strip_columns  # a panel has room for this, and any junk there meets zeros
         with self.each_row(code.value(0)) as (row, sums), code.loop(0, self.depth, line_depth) as k:
-            record, strips = _record(self.a, self.rows, row, k), [self.packed(strip, k) for strip in range(self.strips)]
-            for strip in strips:
-                (strip + _PREFETCHED_DEPTH * isa.strip_columns).prefetch()
+            record = _record(self.a, self.rows, row, k)
+            for line in range(self.strips):
+                (self.packed(0, k) + (_PREFETCH_BYTES + 64 * line)).prefetch()
             for quad in range(0, line_depth, 4):
                 planes = (record + (quad + plane * _CHUNK) for plane in range(3))
                 magnitudes, signs, mask = (plane.load(I32).splat(isa.lanes) for plane in planes)
-                for strip, total in zip(strips, sums, strict=True):
-                    weights = (strip + quad * isa.strip_columns).load(self.vector) ^ mask
+                for strip, total in enumerate(sums):
+                    weights = self.packed(strip, k + quad).load(self.vector) ^ mask
                     total.set(isa.dot_folded(total, magnitudes, signs, weights.view(I8)))
 
     def with_variants(self) -> None:
@@ -136,7 +134,8 @@ class _Tile:
         """The variants of four depths from `k`."""
         for strip, offset in enumerate(self.offsets):
             packed = self.packed(strip, k)
-            (packed + _CHUNK * self.isa.strip_columns).prefetch(level=2)
+            if offset % 64 == 0:
+                self.packed(strip, k + _CHUNK).prefetch(level=2)
             weights = packed.load(self.vector)
             for index, complement in enumerate(_COMPLEMENTS):
                 (variants + (index * self.row_bytes + offset)).store(weights ^ complement)

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from lowp._cpu.codegen.copy import Runs, scatter
 from lowp._cpu.codegen.pack import padded_depth
 from lowp._cpu.codegen.stage import StageCode, StageKind, column_vector
-from lowp._cpu.codegen.tile import multiply, sets_of_sums
+from lowp._cpu.codegen.tile import Extent, multiply
 from lowp._cpu.ir import I16, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.isa import Isa
-from lowp._cpu.isa.base import Tile
+from lowp._cpu.isa.base import STRIP_HEADER_BYTES
 from lowp._cpu.records import Job, Worker
 
-# job, worker, A and its stride, first strip, result, rows, first column, columns
+# job, worker, A and its stride, B's panel, result, rows, first column, columns
 _PARAMETERS = [PTR, PTR, PTR, I64, PTR, PTR, I64, I64, I64]
 
 
@@ -111,11 +111,10 @@ def _fused(module: Module, isa: Isa, kind: StageKind, seed: Function, strips: in
     width = strips * isa.strip_columns
     code = module.function(f"fused_{isa.tile_rows}x{width}", _PARAMETERS)
     panel = _Panel(code, isa, kind)
-    b, depth = [panel.b + panel.job.strip_stride * strip for strip in range(strips)], padded_depth(isa, panel.job.k)
+    extent = Extent(isa.tile_rows, strips, padded_depth(isa, panel.job.k))
     with code.loop(0, panel.rows - (isa.tile_rows - 1), isa.tile_rows) as row:
         start = panel.start_values(seed, row, isa.tile_rows)
-        tile = Tile(panel.a + row * panel.a_stride, isa.row_offsets(panel.a_stride, isa.tile_rows), b)
-        sums = multiply(code, isa, tile, depth, *start, sets_of_sums(isa, isa.tile_rows, strips))
+        sums = multiply(isa, extent, panel.a + row * panel.a_stride, panel.a_stride, panel.b, *start)
         direct, target, stride = panel.destination(row, width, masked)
         panel.store(isa.sums_by_row(sums, isa.tile_rows), row, 0, target, stride, masked)
         panel.deliver(direct, row, isa.tile_rows)
@@ -140,7 +139,9 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
 
     with code.loop(0, panel.strips) as strip:
         offset, vector = strip * isa.strip_columns, I32 * isa.strip_columns
-        centred = (panel.b + strip * job.strip_stride).load(vector) - panel.b_zero(offset, vector.lanes) * job.k.to(I32)
+        centred = (panel.b + strip * STRIP_HEADER_BYTES).load(vector) - panel.b_zero(offset, vector.lanes) * job.k.to(
+            I32
+        )
         bias = column_vector(job, "bias", panel.worker.first_column + panel.column + offset, vector)
         (panel.centred_sums + 4 * offset).store(centred)
         (panel.start + 4 * offset).store(bias - centred * panel.a_zero(0))
@@ -157,8 +158,8 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
     with code.loop(done.get(), panel.rows, isa.tile_rows) as row:
         rows = (panel.rows - row).min(isa.tile_rows)
         start = panel.start_values(seed, row, rows)
-        operands = panel.a + row * panel.a_stride, panel.a_stride, panel.b, job.strip_stride, padded_depth(isa, job.k)
-        code.call(job.tile, None, *start, *operands, panel.sums, job.b_is_far, rows, panel.strips)
+        operands = panel.a + row * panel.a_stride, panel.a_stride, panel.b, padded_depth(isa, job.k)
+        code.call(job.tile, None, *start, *operands, panel.sums, rows, panel.strips)
         group = min(4 * isa.lanes, isa.tile_columns)
         direct, target, stride = panel.destination(row, (panel.columns + (group - 1)) & -group)
         for first in range(0, isa.tile_columns, group):

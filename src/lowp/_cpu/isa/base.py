@@ -34,10 +34,12 @@ class Tile(NamedTuple):
 class Isa:
     """One instruction set: its tile, its packed layouts, its dot step, and quicker forms of a few vector steps.
 
-    Packed B is int8, in strips of `strip_columns` columns that each run the whole depth:
+    Packed B is int8, in panels of `tile_strips` strips of `strip_columns` columns; the last panel may have fewer
+    strips. A panel runs the whole depth, in the order that a tile reads it, which caches deliver fastest:
 
-        | int32 column sums | column 0: k0 k1 k2 k3 | column 1: k0 k1 k2 k3 | ... | column 0: k4 k5 k6 k7 | ...
-          64 bytes            `depth_group` values
+        | strip 0's int32 column sums | strip 1's ... | step 0: strip 0 | strip 1 ... | step 1: strip 0 ...
+          64 bytes each                                 column 0: k0 k1 k2 k3 | column 1: k0 k1 k2 k3 ...
+                                                        `depth_group` values, for `depth_step` in all
 
     Depth is padded with zeros to a multiple of `depth_step`. A is rows of bytes, unless `arrange` changes it.
     """
@@ -72,7 +74,16 @@ class Isa:
         return self.tile_strips * self.strip_columns
 
     def strip_bytes(self, depth: int) -> int:
+        """Each strip's share of its panel."""
         return STRIP_HEADER_BYTES + round_up(round_up(depth, self.depth_step) * self.strip_columns, 64)
+
+    def step_at(self, panel: Value, strips: Value | int, strip: Value | int, k: Value) -> Value:
+        """Where a strip's step from depth `k` is, in a panel of that many `strips`."""
+        return (
+            panel
+            + k * (strips * self.strip_columns)
+            + (strips * STRIP_HEADER_BYTES + strip * self.depth_step * self.strip_columns)
+        )
 
     def arranged_row_bytes(self, depth: int) -> int:
         return round_up(depth, self.vector_bytes)
