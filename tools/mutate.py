@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+PACKAGE = ROOT / "src" / "lowp"
 _STAGES, _RANDOM = "tests/core/test_stages.py", "tests/core/test_random_problems.py"
 _OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pages.py"
 _TESTS_FAILED = 1  # pytest's exit status
@@ -115,24 +117,24 @@ MUTATIONS = [
 ]
 
 
-def _run_tests(source: Path, tests: Iterable[str]) -> tuple[int, str]:
-    """pytest's exit status with lowp imported from `source`, and the first test that failed."""
+def _run_tests(tests: Iterable[str], replaced: dict[str, str]) -> tuple[int, str]:
+    """pytest's exit status on a copy of lowp with some files' text `replaced`, and the first test that failed."""
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", "-p", "no:cacheprovider", *tests]
-    environment = os.environ | {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": "1"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(PACKAGE, Path(folder, "lowp"), ignore=shutil.ignore_patterns("__pycache__"))
+        for file, text in replaced.items():
+            Path(folder, "lowp", file).write_text(text)
+        run = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": folder}, capture_output=True, text=True)
     failures = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAILED")]
     return run.returncode, failures[0] if failures else f"exit status {run.returncode}"
 
 
-def _try(source: Path, mutation: Mutation) -> tuple[bool, str]:
+def _try(mutation: Mutation) -> tuple[bool, str]:
     """Whether a test caught the mutation, and how it went."""
-    path = source / "lowp" / mutation.file
-    sound = path.read_text()
+    sound = (PACKAGE / mutation.file).read_text()
     if sound.count(mutation.sound) != 1:
         return False, f"OUT OF DATE: {mutation.file} must hold {mutation.sound!r} once"
-    path.write_text(sound.replace(mutation.sound, mutation.broken))
-    status, failure = _run_tests(source, [mutation.tests])
-    path.write_text(sound)
+    status, failure = _run_tests([mutation.tests], {mutation.file: sound.replace(mutation.sound, mutation.broken)})
     return (True, f"caught by {failure}") if status == _TESTS_FAILED else (False, f"NOT CAUGHT ({failure})")
 
 
@@ -143,16 +145,13 @@ def main() -> int:
     chosen = [mutation for mutation in MUTATIONS if text in mutation.name]
     if not chosen:
         parser.error(f"no mutation's name holds {text!r}")
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder)
-        shutil.copytree(ROOT / "src" / "lowp", source / "lowp", ignore=shutil.ignore_patterns("__pycache__"))
-        status, failure = _run_tests(source, {mutation.tests for mutation in chosen})
-        if status:
-            print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
-            return 1
-        missed = 0
-        for mutation in chosen:
-            caught, outcome = _try(source, mutation)
+    status, failure = _run_tests(["-n", "auto", *{mutation.tests for mutation in chosen}], {})
+    if status:
+        print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
+        return 1
+    missed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for mutation, (caught, outcome) in zip(chosen, pool.map(_try, chosen), strict=True):
             missed += not caught
             print(f"{mutation.name:38} {outcome}", flush=True)
     print(f"{len(chosen) - missed} of {len(chosen)} mutations were caught")

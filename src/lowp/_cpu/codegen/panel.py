@@ -139,9 +139,8 @@ def panels(module: Module, isa: Isa, kind: StageKind) -> None:
 
     with code.loop(0, panel.strips) as strip:
         offset, vector = strip * isa.strip_columns, I32 * isa.strip_columns
-        centred = (panel.b + strip * STRIP_HEADER_BYTES).load(vector) - panel.b_zero(offset, vector.lanes) * job.k.to(
-            I32
-        )
+        column_sums = (panel.b + strip * STRIP_HEADER_BYTES).load(vector)
+        centred = column_sums - panel.b_zero(offset, vector.lanes) * job.k.to(I32)
         bias = column_vector(job, "bias", panel.worker.first_column + panel.column + offset, vector)
         (panel.centred_sums + 4 * offset).store(centred)
         (panel.start + 4 * offset).store(bias - centred * panel.a_zero(0))
