@@ -60,3 +60,13 @@ def test_small_products_stay_on_the_caller_and_large_ones_use_every_thread(isa, 
     assert threads(1, 1, 16, 16) == threads(1, 16, 16, 16) == 1
     for large in ((1, 1024, 1024, 1024), (1, 1, 4096, 4096), (1, 100_000, 32, 16), (96, 128, 64, 128)):
         assert threads(*large) == 8
+
+
+@EACH_ISA
+@pytest.mark.parametrize("panels", [1, 3, 5])
+def test_two_threads_split_the_rows_when_the_panels_are_few_and_odd(isa, panels):
+    n = panels * isa.tile_columns
+    shape = ProductShape(matrices=1, m=60, k=8192, n=n, packs_b=False, wide=False)
+    schedule = plan_product(isa, shape, 2, 2 * MIB)
+    assert schedule.threads == 2
+    assert schedule.fields["row_blocks"] % 2 == 0

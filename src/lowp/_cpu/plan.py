@@ -41,6 +41,11 @@ def _totals(rows: int, columns: int) -> dict[str, int]:
     return {"totals": 8 * rows * columns, "row_totals": 8 * rows, "column_totals": 8 * columns}
 
 
+def _busiest_share(size: int, tile: int, threads: int) -> float:
+    """The most that one thread does, when `size` is dealt out in whole tiles."""
+    return min(parts(parts(size, tile), threads) * tile / max(size, 1), 1)
+
+
 class ProductShape(NamedTuple):
     matrices: int
     m: int
@@ -68,6 +73,8 @@ def plan_product(isa: Isa, shape: ProductShape, threads: int, l2_bytes: int) -> 
         most_rows, row_unit = min(max(_FOLDED_A_BYTES // isa.arranged_row_bytes(padded), 96), isa.tile_rows), 1
     # Threads split whichever operand is larger, and each reads all of the other.
     by_rows = m > most_rows or m > n
+    if not packs_b and m >= 8 * sharing:  # or rows, if B's few panels would leave a thread idle
+        by_rows |= _busiest_share(m, row_unit, sharing) < 0.95 * _busiest_share(n, isa.tile_columns, sharing)
     rows = even_part(m, most_rows, row_unit, sharing * (2 if sharing > 1 and m > 4 * n else 1) if by_rows else 1)
     row_blocks = max(parts(m, rows), 1)
 
