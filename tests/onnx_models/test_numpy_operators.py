@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import TensorProto
 from onnx_models.building import (
     MICROSOFT,
     assert_same,
@@ -126,6 +127,26 @@ def test_quantize_linear_saturates_huge_values_and_rounds_ties_to_even(real, dty
     constants = {"scale": np.full(per, 0.5, real), "zero_point": np.full(per, 3, dtype)}
     proto = one_node("QuantizeLinear", feeds, constants, axis=0)
     assert_same(on_lowp(proto, feeds), np.array([low, low, 3, 5, high, high], dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+@pytest.mark.parametrize(
+    ("real", "shape", "attributes"),
+    [
+        (np.float32, (2,), {"axis": 0}),
+        (np.float32, (2,), {"axis": -2, "precision": TensorProto.FLOAT16}),
+        (np.float32, (2, 2), {"axis": 1, "block_size": 2}),
+        (np.float16, (2,), {"axis": 0}),
+    ],
+)
+def test_quantize_linear_saturates_under_scales_far_apart(real, shape, attributes, dtype):
+    row_scales = np.array([[2.0**-13], [2.0**12]], real)
+    huge, low, high = np.finfo(real).max, np.iinfo(dtype).min, np.iinfo(dtype).max
+    feeds = {"x": np.array([[-huge, 2.0**-12, huge], [-np.inf, 2.0**13, np.inf]], real)}
+    scale = np.tile(row_scales, len(shape)).reshape(shape)
+    constants = {"scale": scale, "zero_point": np.full(shape, 3, dtype)}
+    proto = one_node("QuantizeLinear", feeds, constants, opset=23, **attributes)
+    assert_same(on_lowp(proto, feeds), np.array([[low, 5, high]] * 2, dtype))
 
 
 @pytest.mark.parametrize(("groups", "per_group"), [(1, 2), (2, 1), (2, 2), (4, 1)])

@@ -14,6 +14,7 @@ from lowp.onnx._node import Node, Operator, with_omitted
 # The first opset whose QuantizeLinear and DequantizeLinear cover all earlier forms, and onnxruntime's own
 # 4-bit and 16-bit ones. The evaluator has no DequantizeLinear at all below 19.
 _GENERAL_OPSET = 21
+_PAST_EVERY_CODE = 2**16  # steps from any zero point, for codes of up to 16 bits
 
 
 class Coding(NamedTuple):
@@ -61,22 +62,41 @@ def dequantize_linear(node: Node) -> Operator:
 
 
 def quantize_linear(node: Node) -> Operator:
-    general = standard_operator(node, _GENERAL_OPSET)
-    is_plain = not node.attribute("block_size") and not node.attribute("precision")
+    axis, block_size, precision = (
+        node.attribute("axis", 1),
+        node.attribute("block_size", 0),
+        node.attribute("precision"),
+    )
     default_dtype = output_dtype(node)
+    general = standard_operator(node, _GENERAL_OPSET)
+    without_precision = standard_operator(
+        node, _GENERAL_OPSET, axis=axis, block_size=block_size, output_dtype=node.attribute("output_dtype", 0)
+    )
 
     def run(*inputs: Any) -> np.ndarray:
         x, scale, zero_point = with_omitted(inputs, 3)
         dtype = default_dtype if zero_point is None else zero_point.dtype
-        if is_plain and x.dtype == scale.dtype == np.float32 and scale.size == 1 and dtype in EIGHT_BIT:
+        if "int" not in dtype.name:
+            return general(*inputs)
+        if precision:
+            x, scale = (values.astype(onnx.helper.tensor_dtype_to_np_dtype(precision)) for values in (x, scale))
+        if x.dtype == scale.dtype == np.float32 and scale.size == 1 and dtype in EIGHT_BIT:
             return Coding.of(scale, zero_point, dtype).quantize(x)
-        if "int" in dtype.name:
-            # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
-            past_every_code = np.abs(scale.astype(np.float32)).max(initial=0) * 256**dtype.itemsize
-            x = np.asarray(np.clip(x, -past_every_code, past_every_code), x.dtype)
-        return general(x, *inputs[1:])
+        # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
+        steps = np.rint(x / _for_each_value(scale, x.shape, axis, block_size)).astype(np.float32)
+        steps = np.asarray(np.clip(steps, -_PAST_EVERY_CODE, _PAST_EVERY_CODE))
+        return without_precision(steps, np.ones_like(scale, np.float32), *inputs[2:])
 
     return run
+
+
+def _for_each_value(scale: np.ndarray, shape: tuple[int, ...], axis: int, block_size: int) -> np.ndarray:
+    """A per-tensor, per-axis or per-block scale, in a form that broadcasts to `shape`."""
+    if scale.size == 1:
+        return scale.reshape(())
+    if block_size:
+        return scale.take(np.arange(shape[axis]) // block_size, axis)
+    return np.moveaxis(scale.reshape(-1, *[1] * (len(shape) - 1)), 0, axis)
 
 
 def output_dtype(quantize: Node) -> np.dtype:
