@@ -214,6 +214,16 @@ def test_only_the_backward_pass_fails_outside_no_grad():
         y.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_derivatives_are_refused_and_not_dropped():
+    model, x = convert(mlp()), torch.randn(3, 16)
+    expected = model(x)
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.equal(model(x), expected)
+        with pytest.raises(RuntimeError, match="inference only"):
+            model(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_what_cannot_run_is_named():
     model, broken = convert(mlp()), mlp()

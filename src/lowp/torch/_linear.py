@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.forward_ad import unpack_dual
 
 from lowp._dense import Dense
 from lowp.torch._derived import READ_ONLY, DerivedTensor
 from lowp.torch._team import team_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NO_DERIVATIVES = (
+    "a model from lowp.torch.convert is for inference only, and has no backward pass or forward-mode derivative; "
+    "train or differentiate the original model, then convert it again"
+)
 
 
 def _check_on_cpu(name: str, tensor: torch.Tensor) -> None:
@@ -38,10 +43,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> None:
-        raise RuntimeError(
-            "a model from lowp.torch.convert is for inference only, and has no backward pass; "
-            "train the original model, then convert it again"
-        )
+        raise RuntimeError(_NO_DERIVATIVES)
 
 
 class LowpLinear(nn.Module):
@@ -70,6 +72,8 @@ class LowpLinear(nn.Module):
             return torch.compiler.disable(self.forward)(input)  # type: ignore[no-untyped-call]
         if torch._C._is_tracing():
             raise RuntimeError("a trace would record a lowp layer's result as a constant; trace the original model")
+        if unpack_dual(input).tangent is not None:  # type: ignore[no-untyped-call]
+            raise RuntimeError(_NO_DERIVATIVES)
         if input.requires_grad and torch.is_grad_enabled():
             return _NoBackward.apply(input, self)  # type: ignore[no-untyped-call]
         if input.is_nested:  # TransformerEncoder makes these from padded batches
