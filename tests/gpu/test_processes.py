@@ -138,3 +138,42 @@ def test_exit_with_work_in_flight():
         print(gpu.matmul(gpu.matmul(x, x), x).shape)
     """
     assert output_of(script) == "(256, 256)\n"
+
+
+def test_exit_waits_for_a_daemon_threads_turn():
+    script = """
+        import threading, time
+        from lowp.gpu._driver import exclusive
+
+        @exclusive
+        def slow_call():
+            inside.set()
+            time.sleep(0.5)
+            print("still running", flush=True)
+
+        inside = threading.Event()
+        threading.Thread(target=slow_call, daemon=True).start()
+        inside.wait()
+    """
+    assert output_of(script) == "still running\n"
+
+
+@pytest.mark.usefixtures("device")
+def test_an_exit_handler_can_use_the_device_and_a_later_finalizer_is_refused():
+    script = """
+        import atexit
+        atexit.register(lambda: print(gpu.matmul(x, x).sum()))
+        import numpy as np
+        from lowp import gpu
+
+        class Late:
+            def __del__(self):
+                try:
+                    np.asarray(kept)
+                except RuntimeError as error:
+                    print(error)
+
+        x = np.ones((2, 2), np.float32)
+        kept, late = gpu.array(x), Late()
+    """
+    assert output_of(script).startswith("8.0\nlowp.gpu cannot run while Python shuts down")

@@ -111,6 +111,39 @@ print("exiting")
     assert run_python(program) == "exiting\n"
 
 
+def test_exit_waits_for_the_compile_in_progress():
+    program = """
+import threading, time, numpy as np, lowp
+from lowp._cpu import jit
+compiling, optimized = threading.Event(), jit._optimized
+def slowly(*arguments):
+    jit._optimized = optimized
+    compiling.set()
+    time.sleep(0.5)
+    print("still running", flush=True)
+    return optimized(*arguments)
+jit._optimized = slowly
+threading.Thread(target=lowp.matmul, args=[np.int8([[2]])] * 2, daemon=True).start()
+compiling.wait()
+"""
+    assert run_python(program, environment={"LOWP_CACHE_DIR": os.devnull}) == "still running\n"
+
+
+def test_an_earlier_exit_handler_can_wait_for_a_thread_that_compiles():
+    program = """
+import atexit, threading
+exiting = threading.Event()
+def work():
+    exiting.wait()
+    print(lowp.matmul(np.int8([[2]]), np.int8([[3]])))
+worker = threading.Thread(target=work, daemon=True)
+worker.start()
+atexit.register(lambda: (exiting.set(), worker.join()))
+import numpy as np, lowp
+"""
+    assert run_python(program) == "[[6]]\n"
+
+
 def test_exit_while_a_daemon_thread_compiles():
     program = """
 import itertools, threading, time, lowp, problems, draws

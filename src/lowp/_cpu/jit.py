@@ -15,6 +15,7 @@ from lowp._cpu import cache as disk
 from lowp._cpu import host
 from lowp._cpu.ir import Module
 from lowp._cpu.isa import Isa
+from lowp._exit import after_exit_handlers
 
 Generator = Callable[..., None]
 
@@ -54,6 +55,7 @@ def _release_compiler() -> None:
 
 # A child forked in the middle of a compile would inherit locks that nobody can release.
 host.around_fork(before=_hold_compiler, after_in_parent=_release_compiler, after_in_child=_release_compiler)
+after_exit_handlers(_hold_compiler)
 
 
 @cache

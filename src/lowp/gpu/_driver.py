@@ -1,14 +1,17 @@
-"""The rules for calling wgpu: one thread at a time, and never from a forked child."""
+"""The rules for calling wgpu: one thread at a time, and never from a forked child or while the process ends."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from lowp._exit import after_exit_handlers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +42,10 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
                 "lowp.gpu cannot run in a process forked from one that has used it, since the driver's threads are "
                 "not copied; start workers with multiprocessing.get_context('spawn')"
             )
+        if sys.is_finalizing():
+            raise RuntimeError(
+                "lowp.gpu cannot run while Python shuts down; call it earlier, or from an atexit handler"
+            )
         try:
             with _lock:
                 return function(*args, **kwargs)
@@ -46,6 +53,15 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
             _run_deferred()
 
     return locked
+
+
+def _close() -> None:
+    """Waits for the call in progress and lets no other start: Mesa crashes if the process ends during one."""
+    if _owner_pid in (None, os.getpid()):
+        _lock.acquire()
+
+
+after_exit_handlers(_close)
 
 
 def when_idle(action: Callable[[], object]) -> None:
