@@ -129,15 +129,18 @@ def test_a_lost_device_is_an_error():
 
 
 @pytest.mark.usefixtures("device")
-def test_exit_with_work_in_flight():
+def test_exit_finishes_the_work_in_flight():
     script = """
         import numpy as np
         from lowp import gpu
 
         x = gpu.array(np.ones((256, 256), np.float32))
         print(gpu.matmul(gpu.matmul(x, x), x).shape)
+        device = x._buffer.device
+        wait = device._wait
+        device._wait = lambda: (wait(), print("finished"))
     """
-    assert output_of(script) == "(256, 256)\n"
+    assert output_of(script) == "(256, 256)\nfinished\n"
 
 
 def test_exit_waits_for_a_daemon_threads_turn():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -12,8 +13,9 @@ from typing import Any, Concatenate, NamedTuple, NoReturn
 
 import numpy as np
 
+from lowp._exit import after_exit_handlers
 from lowp.gpu._adapters import Adapter, best_adapter, handle_of
-from lowp.gpu._driver import P, T, exclusive, import_wgpu, keep_forever, when_idle
+from lowp.gpu._driver import P, T, close, exclusive, import_wgpu, keep_forever, when_idle
 from lowp.gpu._shaders import Shader
 
 # Buffers and bindings hold whole units of this many bytes: the most that a shader reads as one, a square of float32.
@@ -270,3 +272,13 @@ def current_device() -> Device:
         if adapter not in _open_devices:
             _open_devices[adapter] = Device(adapter)
         return _open_devices[adapter]
+
+
+def _finish_queued_work() -> None:
+    for device in list(_open_devices.values()):
+        with contextlib.suppress(device._wgpu.GPUError, RuntimeError):  # a lost device has none
+            device._wait()
+
+
+# Mesa crashes if the process ends while any thread, its own included, is compiling a shader.
+after_exit_handlers(functools.partial(close, _finish_queued_work))

@@ -11,8 +11,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from lowp._exit import after_exit_handlers
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -55,13 +53,11 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
     return locked
 
 
-def _close() -> None:
-    """Waits for the call in progress and lets no other start: Mesa crashes if the process ends during one."""
+def close(last_call: Callable[[], object]) -> None:
+    """Waits for the call in progress, lets no other start, and runs `last_call`."""
     if _owner_pid in (None, os.getpid()):
         _lock.acquire()
-
-
-after_exit_handlers(_close)
+        last_call()
 
 
 def when_idle(action: Callable[[], object]) -> None:
