@@ -62,26 +62,24 @@ def dequantize_linear(node: Node) -> Operator:
 
 
 def quantize_linear(node: Node) -> Operator:
-    axis, block_size, precision = (
-        node.attribute("axis", 1),
-        node.attribute("block_size", 0),
-        node.attribute("precision"),
-    )
+    axis, block_size = node.attribute("axis", 1), node.attribute("block_size", 0)
+    precision = node.attribute("precision")
     default_dtype = output_dtype(node)
-    general = standard_operator(node, _GENERAL_OPSET)
-    without_precision = standard_operator(
-        node, _GENERAL_OPSET, axis=axis, block_size=block_size, output_dtype=node.attribute("output_dtype", 0)
-    )
+    general = without_precision = standard_operator(node, _GENERAL_OPSET)
+    if precision:
+        without_precision = standard_operator(
+            node, _GENERAL_OPSET, axis=axis, block_size=block_size, output_dtype=node.attribute("output_dtype", 0)
+        )
 
     def run(*inputs: Any) -> np.ndarray:
         x, scale, zero_point = with_omitted(inputs, 3)
         dtype = default_dtype if zero_point is None else zero_point.dtype
-        if "int" not in dtype.name:
-            return general(*inputs)
         if precision:
             x, scale = (values.astype(onnx.helper.tensor_dtype_to_np_dtype(precision)) for values in (x, scale))
         if x.dtype == scale.dtype == np.float32 and scale.size == 1 and dtype in EIGHT_BIT:
             return Coding.of(scale, zero_point, dtype).quantize(x)
+        if "int" not in dtype.name:
+            return general(*inputs)
         # The evaluator casts to int32 before it saturates, which spoils large values such as attention masks.
         steps = np.rint(x / _for_each_value(scale, x.shape, axis, block_size)).astype(np.float32)
         steps = np.asarray(np.clip(steps, -_PAST_EVERY_CODE, _PAST_EVERY_CODE))
