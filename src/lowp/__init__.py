@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _Module
 
+from lowp import _source  # noqa: F401  (it must see lowp's files before they are imported)
 from lowp._conv import conv2d, prepare_conv2d
 from lowp._cpu.isa import kernels
 from lowp._cpu.threads import get_num_threads, set_num_threads

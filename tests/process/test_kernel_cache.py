@@ -1,16 +1,22 @@
 """Compiled kernels on disk: reused when sound, ignored when not, and never one for each shape."""
 
+import compileall
 import os
+import py_compile
+import shutil
 import stat
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 from child import in_child, run_python
 from draws import Draw
 
 import lowp
-from lowp._cpu import cache, jit
+from lowp._cpu import cache, cache_key, isa, jit
 
 POSIX_ONLY = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 COUNT_COMPILES = """
@@ -45,13 +51,162 @@ def test_a_second_process_compiles_only_what_is_damaged(folder):
     assert compiles() == 0
 
 
+CHANGES = {
+    "cpu features": "features = host.features() | {'new'}; host.features = lambda: features",
+    "cpu name": "host.cpu_name = lambda: 'another'",
+    "system": "triple = host.triple(); host.triple = lambda: triple + '2'",
+    "llvm": "llvmlite.binding.llvm_version_info = (99,)",
+    "llvmlite": "llvmlite.__version__ += '.1'",
+    "numpy": "numpy.__version__ += '.1'",
+    "python": "sys.version += '+'",
+    "abi": "sys.abiflags = 'another'",
+    "byte order": "sys.byteorder = 'big'",
+    "object header": "cache_key.object = complex",
+}
+
+
+def test_each_part_of_the_platform_is_in_the_key():
+    program = f"""
+import sys, llvmlite.binding, numpy
+from lowp._cpu import cache_key, host
+seen = {{None, cache_key.key()}}
+for name, change in {CHANGES!r}.items():
+    exec(change)
+    cache_key._platform.cache_clear()
+    assert cache_key.key() not in seen, name
+    seen.add(cache_key.key())
+"""
+    run_python(program)
+
+
+def test_another_compiler_shares_no_kernel(folder):
+    assert compiles() == compiles("jit.llvm.llvm_version_info = (99,)")
+
+
+def test_the_key_holds_arguments_by_value_and_refuses_code_from_elsewhere():
+    plain, altered = (type(isa.choose("portable"))() for _ in range(2))
+    altered.lanes = 64
+    assert cache_key.key(plain) == cache_key.key(isa.choose("portable")) != cache_key.key(altered)
+    assert cache_key.key(partial(lowp.matmul, 1)) != cache_key.key(partial(lowp.matmul, 2))
+    word = "signed"
+    assert cache_key.key(word, word) == cache_key.key(word, word.upper().lower())
+    for unknown in (run_python, Draw(0), lambda: 0, type("Subclass", (type(plain),), {})()):
+        assert cache_key.key(unknown) is None
+
+
+def test_every_kind_of_kernel_is_cached(folder):
+    program = """
+import numpy as np, lowp
+from lowp._cpu import jit
+x, w = np.ones((1, 9, 9, 8), np.int8), np.ones((8, 3, 3, 8), np.int8)
+stage = lowp.FixedPoint.from_scale(0.5)
+lowp.conv2d(x, w, output=stage), lowp.conv2d(x, w[..., :1], groups=8), lowp.Dense(np.ones((8, 8)))(np.ones((2, 8)))
+lowp.requantize(lowp.row_sums(x[0, 0]), stage), lowp.matmul(*[np.ones(9000, np.int8)] * 2)
+print(len(jit._units))
+"""
+    assert int(run_python(program)) == len(cache.files())
+
+
+# A generator in a module that is imported late, whose constant comes from another, imported later still.
+PROBE = """
+from lowp._cpu.ir import I64
+def probe(module, isa):
+    from lowp._constant import VALUE
+    module.function("probe", [], I64).leave(VALUE)
+"""
+RUN_PROBE = """
+import ctypes, importlib, pathlib, lowp
+from lowp._cpu import isa, jit
+def upgrade():
+    pathlib.Path(lowp.__file__).with_name("_constant.py").write_text("VALUE = 22")
+{}
+from lowp._probe import probe
+print(ctypes.CFUNCTYPE(ctypes.c_int64)(jit.load(probe, isa.choose("portable"))["probe"])())
+"""
+
+
+@pytest.fixture
+def build(tmp_path, folder):
+    """A copy of the package, with the probe."""
+    package = tmp_path / "site" / "lowp"
+    shutil.copytree(Path(lowp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "_probe.py").write_text(PROBE.replace("lowp._cpu.ir", jit.Module.__module__))
+    (package / "_constant.py").write_text("VALUE = 1")
+    return package
+
+
+def probe(path, setup=""):
+    environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": 1, "PYTHONPYCACHEPREFIX": None}
+    return int(run_python(RUN_PROBE.format(setup), environment=environment))
+
+
+def test_a_constant_anywhere_in_the_package_is_in_the_key(build):
+    assert probe(build.parent) == 1
+    (build / "_constant.py").write_text("VALUE = 2")
+    assert probe(build.parent) == 2
+    assert len(cache.files()) == 2
+
+
 @pytest.mark.parametrize(
-    "change",
-    ["features = host.features() | {'new'}; host.features = lambda: features", "jit.llvm.llvm_version_info = (99,)"],
-    ids=["cpu", "llvm"],
+    ("setup", "value"),
+    [
+        ("import lowp._constant; upgrade()", 1),
+        ("upgrade()", 22),
+        ("import lowp._probe; lowp._source.fingerprint(); upgrade()", 22),
+        ("import lowp._probe, lowp._constant as c; lowp._source.fingerprint(); upgrade(); importlib.reload(c)", 22),
+    ],
+    ids=["after the import", "before a lazy import", "before the generator's own import", "before a reload"],
 )
-def test_another_cpu_or_compiler_shares_no_kernel(folder, change):
-    assert compiles() == compiles(change)
+def test_an_upgrade_under_a_running_process_spoils_neither_build(build, setup, value):
+    assert probe(build.parent, setup) == value
+    assert probe(build.parent) == 22
+    (build / "_constant.py").write_text("VALUE = 1")
+    assert probe(build.parent) == 1
+
+
+def test_stale_bytecode_is_not_taken_for_its_source(build):
+    source = build / "_constant.py"
+    bytecode = build / "__pycache__" / f"_constant.{sys.implementation.cache_tag}.pyc"
+    py_compile.compile(source, bytecode, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+    os.utime(bytecode, (1e9, 1e9))
+    source.write_text("VALUE = 2")
+    assert probe(build.parent) == 1
+    bytecode.unlink()
+    assert probe(build.parent) == 2
+
+
+@pytest.mark.parametrize("form", ["zipped", "bytecode only"])
+def test_a_build_without_source_files_caches_nothing(build, form):
+    if form == "zipped":
+        path = shutil.make_archive(str(build.parent), "zip", build.parent)
+    else:
+        path = build.parent
+        compileall.compile_dir(build, legacy=True, quiet=1)
+        for source in list(build.rglob("*.py")):
+            source.unlink()
+    assert probe(path) == 1
+    assert not cache.files()
+
+
+@POSIX_ONLY
+def test_a_user_with_no_home_only_pays_for_a_compile(tmp_path):
+    program = f"""
+import os, pwd
+os.chdir({str(tmp_path)!r})
+pwd.getpwuid = {{}}.__getitem__
+import workload
+from lowp._cpu import cache
+print(workload.multiplies_correctly(), cache.folder(), cache.files())
+"""
+    unset = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOWP_CACHE_DIR"])
+    assert run_python(program, environment=unset) == "True None []\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unexpanded_home_is_not_taken_for_a_folder(monkeypatch):
+    monkeypatch.delenv("LOWP_CACHE_DIR")
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: "~/.cache/lowp")
+    assert cache.folder() is None
 
 
 def test_a_file_is_good_only_whole_and_for_its_own_key(folder):

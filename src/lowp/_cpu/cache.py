@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -14,16 +15,28 @@ from lowp._cpu import host
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def folder() -> Path:
-    return Path(os.environ.get("LOWP_CACHE_DIR") or platformdirs.user_cache_dir("lowp", appauthor=False))
+def folder() -> Path | None:
+    """None for a user with no home, as in many containers."""
+    if chosen := os.environ.get("LOWP_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        usual = Path(platformdirs.user_cache_dir("lowp", appauthor=False))
+    except (KeyError, OSError, RuntimeError, ValueError):
+        return None
+    return usual if usual.is_absolute() else None  # older versions of platformdirs leave the "~" in place
 
 
 def files() -> list[Path]:
-    return sorted(folder().glob("*.kernel"))
+    with contextlib.suppress(OSError):
+        if parent := folder():
+            return sorted(parent.glob("*.kernel"))
+    return []
 
 
 def _path(key: str) -> Path:
-    return folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    if parent := folder():
+        return parent / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    raise FileNotFoundError("this user has no cache folder")
 
 
 def _seal(key: str, code: bytes) -> bytes:
@@ -33,7 +46,7 @@ def _seal(key: str, code: bytes) -> bytes:
 def read(key: str) -> bytes | None:
     """The code stored under `key`, if it is whole and nobody else could have written it."""
     with contextlib.suppress(OSError), _path(key).open("rb") as file:
-        if host.is_private(os.fstat(file.fileno())):
+        if host.is_private(file.fileno()):
             seal, code = file.read(_DIGEST_BYTES), file.read()
             if seal == _seal(key, code):
                 return code
@@ -41,14 +54,14 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    import tempfile  # slow to import, and a warm start never writes
-
+    # Not tempfile: it is slow to import, and a signal handler may be calling from the middle of that import.
     with contextlib.suppress(OSError):
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=folder(), suffix=".draft")
+        path = _path(key)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.urandom(8).hex()}.draft")
         try:
-            with open(descriptor, "wb") as file:
+            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_seal(key, code) + code)
-            os.replace(draft, _path(key))
+            os.replace(draft, path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)

@@ -14,17 +14,26 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from lowp._cpu.llvm_lock import exclusive
+
 _GUESSED_L2_BYTES = 512 * 1024
 # Some other cores' scheduling models in LLVM 20 and 22 abort the process (oryon-1, ampere1b), or make tiles spill.
 _SOUND_ARM_MODELS = ("cortex-", "neoverse-", "apple-")
 
 
+@cache
+@exclusive
+def triple() -> str:
+    return llvm.get_process_triple()
+
+
 def architecture() -> str:
     """The architecture of this process as LLVM names it, such as "x86_64" or "aarch64"."""
-    name = llvm.get_process_triple().partition("-")[0]
+    name = triple().partition("-")[0]
     return "aarch64" if name == "arm64" else name
 
 
+@exclusive
 def cpu_name() -> str:
     """The CPU that LLVM should schedule for. It never chooses instructions: in a VM, name and features can disagree."""
     name = llvm.get_host_cpu_name()
@@ -32,10 +41,11 @@ def cpu_name() -> str:
 
 
 def description() -> str:
-    return f"{llvm.get_host_cpu_name()} ({architecture()}, {platform.system()})"
+    return f"{exclusive(llvm.get_host_cpu_name)()} ({architecture()}, {platform.system()})"
 
 
 @cache
+@exclusive
 def features() -> frozenset[str]:
     """The instruction sets that both the CPU and the system support, by their LLVM names."""
     if architecture() == "x86_64":  # LLVM reads CPUID, and XCR0 for the registers that the system saves
@@ -129,6 +139,7 @@ def function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
+@exclusive
 def check_executable_memory() -> None:
     try:
         llvm.check_jit_execution()
@@ -139,10 +150,11 @@ def check_executable_memory() -> None:
         ) from error
 
 
-def is_private(status: os.stat_result) -> bool:
+def is_private(descriptor: int) -> bool:
     """Whether only this user can write to a file. Windows guards a user's folders with access lists."""
     if sys.platform == "win32":
         return True
+    status = os.fstat(descriptor)
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from lowp._cpu import cache as disk
-from lowp._cpu import host
+from lowp._cpu import cache_key, host
 from lowp._cpu.ir import Module
 from lowp._cpu.isa import Isa
+from lowp._cpu.llvm_lock import LOCK, exclusive
 from lowp._exit import after_exit_handlers
 
 Generator = Callable[..., None]
@@ -34,28 +32,16 @@ class Unit:
 
     def __getitem__(self, name: str) -> int:
         if name not in self._addresses:
-            with _lock:
-                self._addresses[name] = self._engine.get_function_address(name)
+            self._addresses[name] = exclusive(self._engine.get_function_address)(name)
         return self._addresses[name]
 
 
-_lock = threading.RLock()
 _units: dict[tuple[Hashable, ...], Unit] = {}
+_new_symbols: list[tuple[str, int]] = []
 
-
-def _hold_compiler() -> None:
-    _lock.acquire()
-    llvm.ffi.lib._lock.__enter__()  # Numba may be compiling too
-
-
-def _release_compiler() -> None:
-    llvm.ffi.lib._lock.__exit__(None, None, None)
-    _lock.release()
-
-
-# A child forked in the middle of a compile would inherit locks that nobody can release.
-host.around_fork(before=_hold_compiler, after_in_parent=_release_compiler, after_in_child=_release_compiler)
-after_exit_handlers(_hold_compiler)
+# A child forked in the middle of a compile would inherit a lock that nobody can release.
+host.around_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+after_exit_handlers(LOCK.acquire)
 
 
 @cache
@@ -64,16 +50,7 @@ def _native_target() -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    return Target(llvm.get_process_triple(), host.cpu_name())
-
-
-@cache
-def _toolchain() -> str:
-    """All that decides the machine code, beside the generator and its arguments."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return repr(
-        (hashlib.sha256(sources).hexdigest(), llvm.llvm_version_info, _native_target(), sorted(host.features()))
-    )
+    return Target(host.triple(), host.cpu_name())
 
 
 def _machine(isa: Isa, target: Target) -> Any:
@@ -102,36 +79,43 @@ def _optimized(generator: Generator, isa: Isa, variant: tuple[Hashable, ...], ta
     return parsed, machine
 
 
+@exclusive
 def assembly(generator: Generator, isa: Isa, *variant: Hashable, target: Target | None = None) -> str:
     """The assembly text of a module, for this machine or for any `target`."""
-    with _lock:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        module, machine = _optimized(generator, isa, variant, target or _native_target())
-        return machine.emit_assembly(module)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module, machine = _optimized(generator, isa, variant, target or _native_target())
+    return machine.emit_assembly(module)
 
 
 def load(generator: Generator, isa: Isa, *variant: Hashable) -> Unit:
     """The module that `generator(module, isa, *variant)` writes, ready to run."""
+    return _units.get((generator, isa, variant)) or _load_once(generator, isa, variant)
+
+
+@exclusive
+def _load_once(generator: Generator, isa: Isa, variant: tuple[Hashable, ...]) -> Unit:
     identity = generator, isa, variant
     if identity not in _units:
-        with _lock:
-            if identity not in _units:
-                _units[identity] = _link(_object_code(generator, isa, variant), isa)
+        _units[identity] = _link(_object_code(generator, isa, variant), isa)
     return _units[identity]
 
 
 def _object_code(generator: Generator, isa: Isa, variant: tuple[Hashable, ...]) -> bytes:
-    key = repr((generator.__module__, generator.__name__, type(isa).__name__, variant, _toolchain()))
-    code = disk.read(key)
+    key = cache_key.key(generator, isa, variant)
+    code = disk.read(key) if key else None
     if code is None:
         module, machine = _optimized(generator, isa, variant, _native_target())
         code = machine.emit_object(module)
-        disk.write(key, code)
+        # The generator may have imported more of lowp, from files that have changed.
+        if key and key == cache_key.key(generator, isa, variant):
+            disk.write(key, code)
     return code
 
 
 def _link(code: bytes, isa: Isa) -> Unit:
+    while _new_symbols:
+        llvm.add_symbol(*_new_symbols.pop(0))
     # An engine owns its target machine, so no two may share one.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa, _native_target()))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -142,6 +126,5 @@ def _link(code: bytes, isa: Isa) -> Unit:
 
 
 def define_symbol(name: str, address: int) -> None:
-    """Lets generated code call an outside function by `name`."""
-    with _lock:
-        llvm.add_symbol(name, address)
+    """Lets the modules loaded from now on call an outside function by `name`."""
+    _new_symbols.append((name, address))
