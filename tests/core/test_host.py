@@ -1,4 +1,8 @@
-"""How lowp reads a machine: container quotas, and which instruction sets it may use."""
+"""How lowp reads a machine: container quotas, a Mac's cores, and which instruction sets it may use."""
+
+import ctypes
+import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +35,45 @@ def test_container_quotas(tmp_path, membership, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert min(host.cgroup_quotas(tmp_path / "membership", tmp_path), default=None) == cores
+
+
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [
+        ([("Performance", 8), ("Efficiency", 2)], 8),
+        ([(None, 4), (None, 6)], 4),
+        ([("Super", 6), ("Performance", 12)], 18),
+        ([("Super", 2), ("Performance", 4), ("Efficiency", 6)], 6),
+        ([(None, 3)], 3),
+        ([], 20),
+    ],
+)
+def test_a_macs_efficiency_cores_are_not_counted(monkeypatch, levels, cores):
+    settings = {"hw.nperflevels": len(levels).to_bytes(4, "little")} if levels else {}
+    for level, (name, count) in enumerate(levels):
+        settings[f"hw.perflevel{level}.logicalcpu"] = count.to_bytes(4, "little")
+        settings[f"hw.perflevel{level}.name"] = name and name.encode() + b"\0"
+
+    def sysctlbyname(name, value, size, *_):
+        if not (answer := settings.get(name.decode())):
+            return -1
+        value.raw, size._obj.value = answer, len(answer)
+        return 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+        patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+        patch.setattr(os, "cpu_count", lambda: 20)
+        assert (host.usable_cores(), host.worker_cpus()) == (cores, frozenset())
+
+
+def test_refused_executable_memory_names_the_entitlement_that_llvm_needs(monkeypatch):
+    def refuse():
+        raise PermissionError
+
+    monkeypatch.setattr(host.llvm, "check_jit_execution", refuse)
+    with pytest.raises(OSError, match="allow-unsigned-executable-memory"):
+        host.check_executable_memory()
 
 
 @pytest.mark.parametrize(

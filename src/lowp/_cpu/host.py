@@ -1,4 +1,4 @@
-"""All that lowp asks the operating system. Linux is tested; macOS and Windows follow their documentation."""
+"""All that lowp asks the operating system. Windows has run only under Wine, and macOS only with faked answers."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from lowp._cpu.llvm_lock import exclusive
+
+if sys.platform == "linux":
+    from lowp._cpu import openmp
+elif sys.platform == "win32":
+    from lowp._cpu import windows
 
 _GUESSED_L2_BYTES = 512 * 1024
 # Some other cores' scheduling models in LLVM 20 and 22 abort the process (oryon-1, ampere1b), or make tiles spill.
@@ -73,11 +78,15 @@ def _arm_features() -> dict[str, int]:
     return {}
 
 
+def _sysctl_bytes(name: str) -> bytes:
+    """A macOS setting, which is empty if there is none of that name."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
 def _sysctl(name: str) -> int:
-    """A macOS integer setting, or 0 if there is none of that name."""
-    value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.value
+    return int.from_bytes(_sysctl_bytes(name), "little")
 
 
 @cache
@@ -95,6 +104,8 @@ def l2_bytes() -> int:
     if sys.platform == "darwin":
         cores_sharing = max(_sysctl("hw.perflevel0.cpusperl2"), 1)
         return _sysctl("hw.perflevel0.l2cachesize") // cores_sharing or _GUESSED_L2_BYTES
+    if sys.platform == "win32":
+        return windows.l2_bytes() or _GUESSED_L2_BYTES
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with contextlib.suppress(OSError, ValueError):
             if int((folder / "level").read_text()) == 2:
@@ -103,10 +114,30 @@ def l2_bytes() -> int:
 
 
 def usable_cores() -> int:
-    """The cores that this process's affinity mask and its container's quota allow."""
+    """The cores that this process's affinity mask and its container's quota allow, but for a Mac's efficiency cores."""
     if sys.platform == "linux":
-        return min([len(os.sched_getaffinity(0)), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+        cpus = worker_cpus() or os.sched_getaffinity(0)
+        return min([len(cpus), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    if sys.platform == "darwin":
+        return _fast_mac_cores() or os.cpu_count() or 1
+    if sys.platform == "win32":
+        return windows.affinity_count() or os.cpu_count() or 1
     return os.cpu_count() or 1
+
+
+def worker_cpus() -> frozenset[int]:
+    """The CPUs to which a thread started by this one must widen its mask; none if it should keep what it inherits."""
+    if sys.platform == "linux":
+        return openmp.cpus_before_binding()
+    return frozenset()
+
+
+def _fast_mac_cores() -> int:
+    """Levels are listed fastest first. The last is of efficiency cores, unless it is named otherwise (M5 Pro)."""
+    levels = [f"hw.perflevel{level}" for level in range(_sysctl("hw.nperflevels"))]
+    if len(levels) > 1 and _sysctl_bytes(f"{levels[-1]}.name").rstrip(b"\0") in (b"Efficiency", b""):
+        levels.pop()
+    return sum(_sysctl(f"{level}.logicalcpu") for level in levels)
 
 
 def cgroup_quotas(membership: Path, root: Path) -> list[int]:
@@ -146,14 +177,15 @@ def check_executable_memory() -> None:
     except OSError as error:
         raise OSError(
             "lowp runs code that it generates, but this system refuses to make memory executable; allow it for this "
-            "process (systemd's MemoryDenyWriteExecute, SELinux's execmem, or macOS's JIT entitlement)"
+            "process (systemd's MemoryDenyWriteExecute, SELinux's execmem, or on macOS the entitlement "
+            "com.apple.security.cs.allow-unsigned-executable-memory)"
         ) from error
 
 
 def is_private(descriptor: int) -> bool:
-    """Whether only this user can write to a file. Windows guards a user's folders with access lists."""
+    """Whether only this user can write to a file."""
     if sys.platform == "win32":
-        return True
+        return windows.is_private(descriptor)
     status = os.fstat(descriptor)
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
