@@ -71,12 +71,18 @@ fn square_from_rows(rows: Square) -> Square {
         | ((vec4(rows.w) >> shifts) << vec4(24u));
 }
 
+// For Metal, wgpu declares a variable for each operand of each dot4I8Packed, named after the operand. Two calls in one
+// function that share an operand would declare it twice, and not compile.
+fn dot_quads(left: Quad, right: Quad) -> Sum {
+    return dot4I8Packed(left, right);
+}
+
 fn multiply_add(sums: Sums, row: Quad, weights: Square) -> Sums {
     return sums + Sums(
-        dot4I8Packed(row, weights.x),
-        dot4I8Packed(row, weights.y),
-        dot4I8Packed(row, weights.z),
-        dot4I8Packed(row, weights.w),
+        dot_quads(row, weights.x),
+        dot_quads(row, weights.y),
+        dot_quads(row, weights.z),
+        dot_quads(row, weights.w),
     );
 }
 
