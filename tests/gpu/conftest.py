@@ -5,6 +5,7 @@ import os
 import pytest
 
 from lowp.gpu import _device
+from lowp.gpu._driver import exclusive
 
 # The least that an OpenGL ES 3.1 device offers, except for sizes, which are tiny so that small products are split.
 SMALL_LIMITS = {
@@ -30,7 +31,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def second_device(device):
-    return _device.Device(device.adapter, SMALL_LIMITS)
+    return exclusive(_device.Device)(device.adapter, SMALL_LIMITS)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 
@@ -34,6 +35,94 @@ def test_without_wgpu_every_call_says_what_to_install():
                 print(error)
     """
     assert output_of(script).count("pip install '.[gpu]'") == 5
+
+
+@pytest.mark.parametrize("fault", ["missing", "damaged", "another library", "not shipped"])
+def test_a_library_that_will_not_load_is_an_import_error_and_info_goes_on(fault, tmp_path):
+    pytest.importorskip("wgpu")
+    (tmp_path / "damaged").write_bytes(b"not a library")
+    environment = {
+        "missing": {"WGPU_LIB_PATH": str(tmp_path / "missing")},
+        "damaged": {"WGPU_LIB_PATH": str(tmp_path / "damaged")},
+        "another library": {"WGPU_LIB_PATH": np.random.mtrand.__file__},
+        "not shipped": {"WGPU_DEBUG": "1"},  # wheels have no debug build
+    }[fault]
+    script = """
+        from lowp import _cli, gpu
+
+        try:
+            gpu.adapters()
+        except ImportError as error:
+            print(error)
+        raise SystemExit(_cli.main(["info"]))
+    """
+    error, *_, info = output_of(script, **environment).splitlines()
+    assert error.startswith("wgpu's native library will not load")
+    assert ("pip install" if fault == "not shipped" else "unset WGPU_LIB_PATH") in error
+    assert info == f"GPU      not checked: {error}"
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("step", ["_adapters.rank", "_device.Limits", "_device.Device._compile"])
+def test_a_signal_handler_that_interrupts_a_call_gets_an_error(step):
+    script = f"""
+        import faulthandler, signal
+        import numpy as np
+        from lowp import gpu
+        from lowp.gpu import _adapters, _device
+
+        def handler(*_):
+            try:
+                gpu.matmul(x, x)
+            except RuntimeError as error:
+                print(error)
+
+        def interrupted(*args, step={step}, **kwargs):
+            signal.raise_signal(signal.SIGINT)
+            return step(*args, **kwargs)
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        x, {step} = np.ones((2, 2), np.float32), interrupted
+        signal.signal(signal.SIGINT, handler)
+        print(gpu.matmul(x, x).sum())
+    """
+    *errors, result = output_of(script).splitlines()
+    assert errors
+    assert all("in a signal handler" in error for error in errors)
+    assert result == "8.0"
+
+
+def test_ctrl_c_at_any_point_leaves_the_lock_free():
+    script = """
+        import faulthandler, itertools, sys, threading
+        from lowp.gpu._driver import exclusive, when_idle
+
+        def interrupt_at(point):
+            points = itertools.count()
+
+            def profile(frame, event, _):  # Python runs signal handlers as a function starts and after a call
+                if event in ("call", "c_return") and next(points) == point:
+                    raise KeyboardInterrupt
+
+            return profile
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        call = exclusive(lambda: when_idle(lambda: None))
+        for point in itertools.count():
+            try:
+                sys.setprofile(interrupt_at(point))
+                call()
+                when_idle(lambda: None)
+                sys.setprofile(None)
+                break
+            except KeyboardInterrupt:
+                other = threading.Thread(target=call)
+                other.start()
+                other.join()
+                call()
+        print(point)
+    """
+    assert int(output_of(script)) > 10
 
 
 @pytest.mark.usefixtures("device")

@@ -40,10 +40,9 @@ def rank(adapter: Adapter) -> tuple[int, int]:
     return list(_KINDS.values()).index(adapter.kind), list(_BACKENDS.values()).index(adapter.backend)
 
 
-@exclusive
 @functools.cache
 def _find_adapters() -> list[tuple[Adapter, Any]]:
-    """Each with wgpu's own object, best first."""
+    """Each with wgpu's own object, best first. The caller is `exclusive`."""
     found = []
     for handle in keep_forever(import_wgpu().gpu.enumerate_adapters_sync()):
         info = handle.info
@@ -58,10 +57,15 @@ def handle_of(adapter: Adapter) -> Any:
     return next(handle for found, handle in _find_adapters() if found == adapter)
 
 
+@exclusive
+def _all_adapters() -> list[Adapter]:
+    return [adapter for adapter, _ in _find_adapters()]
+
+
 def adapters() -> list[Adapter]:
     """The adapters that `LOWP_GPU_BACKEND` allows, best first and software last. Products run on the first."""
     backend = _requested_backend()
-    return [adapter for adapter, _ in _find_adapters() if backend in ("", adapter.backend)]
+    return [adapter for adapter in _all_adapters() if backend in ("", adapter.backend)]
 
 
 def best_adapter() -> Adapter:
@@ -71,7 +75,7 @@ def best_adapter() -> Adapter:
         "install your GPU's Vulkan or OpenGL ES 3.1 driver, or Mesa's (on Debian: apt install mesa-vulkan-drivers "
         "libvulkan1 for vulkan; libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri for gles)"
     )
-    if others := sorted({adapter.backend for adapter, _ in _find_adapters()}):
+    if others := sorted({adapter.backend for adapter in _all_adapters()}):
         raise RuntimeError(
             f"there is no GPU adapter for LOWP_GPU_BACKEND={_requested_backend()}; "
             f"unset it to use {' or '.join(others)}, or {install}"

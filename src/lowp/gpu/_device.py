@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, NoReturn
@@ -106,7 +105,7 @@ class Device:
         """Opens `adapter`, with its own limits wherever `required_limits` does not lower them."""
         self.adapter = adapter
         self._wgpu = import_wgpu()
-        self._device = exclusive(handle_of(adapter).request_device_sync)(required_limits=required_limits)
+        self._device = handle_of(adapter).request_device_sync(required_limits=required_limits)
         limits = self._device.limits
         self.limits = Limits(
             buffer_bytes=limits["max-buffer-size"],
@@ -263,15 +262,17 @@ class Device:
 
 
 _open_devices: dict[Adapter, Device] = {}
-_opening = threading.Lock()
+
+
+@exclusive
+def _open_once(adapter: Adapter) -> Device:
+    if adapter not in _open_devices:
+        _open_devices[adapter] = Device(adapter)
+    return _open_devices[adapter]
 
 
 def current_device() -> Device:
-    adapter = best_adapter()
-    with _opening:
-        if adapter not in _open_devices:
-            _open_devices[adapter] = Device(adapter)
-        return _open_devices[adapter]
+    return _open_once(best_adapter())
 
 
 def _finish_queued_work() -> None:

@@ -14,8 +14,14 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
+
+class _ThreadState(threading.local):
+    wants_lock = False  # it holds the lock, or is waiting for it
+
+
 # wgpu aborts the process when a thread has waited some seconds for the OpenGL context, so threads wait here instead.
-_lock = threading.Lock()
+_lock = threading.RLock()  # never re-entered; unlike a Lock, it refuses a release from a thread that does not hold it
+_this_thread = _ThreadState()
 _deferred: deque[Callable[[], object]] = deque()
 _owner_pid: int | None = None
 
@@ -25,7 +31,30 @@ def import_wgpu() -> Any:
         import wgpu
     except ImportError as error:
         raise ImportError("lowp.gpu needs the wgpu package; in lowp's checkout, run: pip install '.[gpu]'") from error
+    try:
+        import wgpu.backends.auto
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:  # the last for a missing symbol
+        fix = (
+            f"correct or unset WGPU_LIB_PATH={path!r}"
+            if (path := os.environ.get("WGPU_LIB_PATH"))
+            else "install a wheel for this system with: pip install --force-reinstall --only-binary wgpu wgpu"
+        )
+        raise ImportError(f"wgpu's native library will not load ({' '.join(str(error).split())}); {fix}") from error
     return wgpu
+
+
+def _under_lock(action: Callable[[], Any], *, wait: bool) -> Any:
+    """The result of `action`, or None if the lock is taken and `wait` is false."""
+    try:
+        _this_thread.wants_lock = True
+        return action() if _lock.acquire(blocking=wait) else None
+    finally:
+        _this_thread.wants_lock = False
+        # Ctrl-C can strike after any call, `acquire` included, so only the lock knows whether it was taken.
+        try:  # noqa: SIM105 (Ctrl-C could strike inside `suppress` too)
+            _lock.release()
+        except RuntimeError:
+            pass
 
 
 def exclusive(function: Callable[P, T]) -> Callable[P, T]:
@@ -44,9 +73,13 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
             raise RuntimeError(
                 "lowp.gpu cannot run while Python shuts down; call it earlier, or from an atexit handler"
             )
+        if _this_thread.wants_lock:
+            raise RuntimeError(
+                "lowp.gpu cannot run in a signal handler or finalizer that interrupted another of its calls; "
+                "set a flag there, and use the GPU once that call has returned"
+            )
         try:
-            with _lock:
-                return function(*args, **kwargs)
+            return _under_lock(functools.partial(function, *args, **kwargs), wait=True)
         finally:
             _run_deferred()
 
@@ -56,6 +89,7 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
 def close(last_call: Callable[[], object]) -> None:
     """Waits for the call in progress, lets no other start, and runs `last_call`."""
     if _owner_pid in (None, os.getpid()):
+        _this_thread.wants_lock = True
         _lock.acquire()
         last_call()
 
@@ -68,12 +102,13 @@ def when_idle(action: Callable[[], object]) -> None:
 
 
 def _run_deferred() -> None:
-    while _deferred and _lock.acquire(blocking=False):
-        try:
-            while _deferred:
-                _deferred.popleft()()
-        finally:
-            _lock.release()
+    def run_all() -> bool:
+        while _deferred:
+            _deferred.popleft()()
+        return True
+
+    while _deferred and not _this_thread.wants_lock and _under_lock(run_all, wait=False):
+        pass  # another thread may have added one just before the release
 
 
 def keep_forever(value: T) -> T:
