@@ -2,10 +2,12 @@
 
 import errno
 import json
+import math
 import os
 import re
 import stat
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -164,6 +166,10 @@ def test_a_foreign_or_newer_file_is_refused(path, change, message):
         (lambda records: records[0].update(name="dense"), "name of its own"),
         (lambda records: records[0].update(b=records[0]["bias"]), "b must be int8"),
         (lambda records: records[0]["b"].update(tensor="gone"), "gone"),
+        (lambda records: records[0]["b"].update(tensor=[]), "tensor .* is missing"),
+        (lambda records: records[0].update(b=[records[0]["b"]]), "b must be a tensor"),
+        (lambda records: records[0].update(bias=["x" * 999, *[""] * 999]), "must be a pair"),
+        (lambda records: records[-3].update(groups=0), "groups must be"),
         (lambda records: records[1]["output"].update(right_shift=99), "right_shift"),
         (lambda records: records[-1].update(scheme="per tensor"), "scheme"),
     ],
@@ -175,6 +181,132 @@ def test_an_inconsistent_file_is_refused(path, edit, message):
     safetensors.numpy.save_file(tensors, path, metadata | listing(json.dumps(records)))
     with pytest.raises(ValueError, match=f"damaged.*{message}"):
         lowp.load(path)
+
+
+def write_header(path, header, data=b""):
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+
+
+def write_layers(path, kind, shape, *, size=None, dtype="I8", count=1, **arguments):
+    """Any number of layers that share one tensor of zeros, written without the checks of `save`."""
+    data = bytes(math.prod(shape) if size is None else size)
+    record = next(record for record in json.loads(contents(FIXTURE)[1]["layers"]) if record["kind"] == kind)
+    weights = {"tensor": "weights", "crc32": zlib.crc32(data)}
+    plain = {"b": weights, "w": weights, "values": weights, "bias": None, "scale": 1}
+    plain |= {"a_zero_point": 0, "b_zero_point": 0, "w_zero_point": 0}
+    plain |= {"output": {"kind": "accumulator", "dtype": "int32"}} | arguments
+    records = [{key: plain.get(key, value) for key, value in record.items()} | {"name": str(i)} for i in range(count)]
+    metadata = {"format": "lowp", "version": "1"} | listing(json.dumps(records))
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}
+    write_header(path, json.dumps({"__metadata__": metadata, "weights": entry}), data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "options", "message"),
+    [
+        ("matmul", (0, 10**7), {}, "past the limit"),
+        ("matmul", (2**31 - 1, 0), {}, "past the limit"),
+        ("dense", (0, 10**7), {}, "past the limit"),
+        ("conv2d", (10**7, 1, 1, 0), {}, "past the limit"),
+        ("conv2d", (0, 1, 1, 1), {"groups": 2**31 - 1}, "past the limit"),
+        ("conv2d", (10**6, 1, 1, 1), {"groups": 10**6}, "past the limit"),
+        ("matmul", (0, 10**5), {"count": 100}, "past the limit"),
+        ("matmul", (300, 300), {"count": 1000}, "repeated"),
+        ("matmul", (0, 2**64 - 1), {}, "damaged"),
+    ],
+)
+def test_a_small_file_that_declares_much_is_refused_before_it_takes_memory(path, kind, shape, options, message):
+    write_layers(path, kind, shape, **options)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f"läyers.*{message}"):
+            lowp.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20 + 20 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((0, 300_000), 1), ((1, 10**6), 1), ((10**6, 1), 1), ((200_000, 3, 3, 1), 200_000), ((8192, 1, 1, 1), 8192)],
+)
+def test_thin_layers_load_within_the_documented_memory(path, shape, groups):
+    w = np.ones(shape, np.int8)
+    lowp.save(path, {"thin": lowp.prepare(w) if w.ndim == 2 else lowp.prepare_conv2d(w, groups=groups)})
+    assert lowp.load(path)["thin"].nbytes <= 2**26 + 512 * path.stat().st_size
+
+
+def test_save_refuses_what_load_would(path):
+    with pytest.raises(ValueError, match=r"load would refuse.*'empty'.*pickle"):
+        lowp.save(path, {"small": lowp.prepare(np.int8([[1]])), "empty": lowp.prepare(np.zeros((0, 10**6), np.int8))})
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("F8_E4M3", 4), ("F8_E5M2", 4), ("F8_E8M0", 4), ("F4", 2), ("BF16", 8), ("BOOL", 4), ("C64", 32), ("Q3", 4)],
+)
+def test_a_tensor_of_an_odd_dtype_is_refused(path, dtype, size):
+    write_layers(path, "matmul", (2, 2), dtype=dtype, size=size)
+    with pytest.raises(ValueError, match=f"läyers.*{dtype}"):
+        lowp.load(path)
+
+
+@pytest.mark.parametrize("header", ["[]", '{"__metadata__": [1]}', "{", ""])
+def test_a_header_of_the_wrong_form_is_refused(path, header):
+    write_header(path, header)
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        lowp.load(path)
+
+
+def refusal_in_child(path, setup=""):
+    program = f"import lowp, os, sys\n{setup}\ntry: lowp.load({str(path)!r})\nexcept Exception as e: print(repr(e))"
+    return run_python(program, timeout=60)
+
+
+@pytest.mark.parametrize("place", ["header", "layers"])
+def test_deep_json_is_refused_under_any_recursion_limit(path, place):
+    deep = '["\\\\", "\\"]", ' * 10**6
+    metadata = {"format": "lowp", "version": "1"} | listing(deep)
+    write_header(path, deep if place == "header" else json.dumps({"__metadata__": metadata}))
+    assert "nested more than" in refusal_in_child(path, "sys.setrecursionlimit(10**8)")
+
+
+@posix_only
+def test_only_a_regular_file_is_loaded(path):
+    os.mkfifo(path)
+    assert "Not a regular file" in refusal_in_child(path)
+    with pytest.raises(OSError, match=f"Not a regular file.*{os.devnull}"):
+        lowp.load(os.devnull)
+    with pytest.raises(IsADirectoryError):
+        lowp.load(path.parent)
+
+
+@posix_only
+def test_truncating_the_file_at_any_point_gives_the_layers_or_an_error(path):
+    program = f"""
+import itertools, os, sys
+import numpy as np, lowp
+path, b = {str(path)!r}, np.ones((300, 300), np.int8)
+lowp.save(path, {{"b": lowp.prepare(b)}})
+whole = open(path, "rb").read()
+for point in itertools.count():
+    with open(path, "wb") as file:
+        file.write(whole)
+    calls = itertools.count()
+    def truncate(frame, event, _):
+        if frame.f_globals["__name__"] == "lowp._storage" and event == "c_call" and next(calls) == point:
+            os.truncate(path, 1000)
+    sys.setprofile(truncate)
+    try:
+        print(lowp.load(path)["b"](b).min())
+    except ValueError as error:
+        print("refused" if "truncated" in str(error) else error)
+    sys.setprofile(None)
+    if os.path.getsize(path) == len(whole):
+        break
+"""
+    assert set(run_python(program).splitlines()) == {"refused", "300"}
 
 
 def test_wrong_arguments_are_named(path, layers):
