@@ -1,14 +1,17 @@
 """The command line. Nothing here asserts a speed."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
+from child import run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +20,7 @@ from lowp._bench import race
 from lowp._bench.contenders import Contender
 from lowp._bench.layer import Layer, Shape
 from lowp._bench.peers import PEERS, Peer
-from lowp._cli import main
+from lowp._cli import info, main
 
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.integers(0, 256, (4, 9), np.uint8), RANDOM.integers(-128, 128, (9, 3), np.int8)
@@ -72,6 +75,12 @@ def test_info_reports_the_settings_in_force(cli, monkeypatch, tmp_path):
     status, output, _ = cli("info")
     assert status == 0
     assert all(text in output for text in ("portable (default)", "Threads  7", str(tmp_path), "second card"))
+
+
+def test_info_says_when_there_is_no_cache_folder(cli, monkeypatch):
+    monkeypatch.setattr(info.cache, "folder", lambda: None)
+    monkeypatch.setattr(lowp.gpu, "adapters", list)
+    assert "Cache    none; set LOWP_CACHE_DIR" in cli("info")[1]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +152,45 @@ def test_a_failed_matmul_says_why_in_one_line_and_keeps_the_output(cli, argument
     assert message in errors
     assert Path("y.npy").read_bytes() == b"old"
     assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape"),
+    [
+        ("'V0'", 10**7),
+        ("'S0'", 10**7),
+        ("'i1'", 2**50),
+        ("'i1'", 2**70),
+        ("()", 1),
+        ("{[]: 1}", 1),
+        pytest.param("'i1'", "1+" * 4000 + "1", id="deep"),
+    ],
+)
+def test_matmul_names_a_file_whose_header_is_absurd(cli, descr, shape):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': ({shape},)}}\n".encode()
+    Path("odd.npy").write_bytes(np.lib.format.magic(1, 0) + len(header).to_bytes(2, "little") + header)
+    status, _, errors = cli("matmul a.npy b.npy -o y.npy --bias odd.npy")
+    assert status == 1
+    assert "'odd.npy', must be a whole .npy file of numbers" in errors
+
+
+def test_matmul_takes_no_memory_for_the_columns_of_an_empty_result(cli):
+    np.save("a.npy", np.zeros((0, 0), np.int8))
+    np.save("b.npy", np.zeros((0, 10**8), np.int8))
+    tracemalloc.start()
+    status = cli("matmul a.npy b.npy -o y.npy --bias 7")[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (status, np.load("y.npy").shape) == (0, (0, 10**8))
+    assert peak < 10**8
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs FIFOs")
+def test_matmul_does_not_wait_for_a_fifo(tmp_path):
+    os.mkfifo(fifo := str(tmp_path / "fifo"))
+    line = ["matmul", fifo, fifo, "-o", str(tmp_path / "y.npy")]
+    output = run_python(f"import sys, lowp._cli; sys.stderr = sys.stdout; lowp._cli.main({line!r})", timeout=60)
+    assert "Not a regular file" in output
 
 
 def test_bench_reports_each_installed_peer_as_json(cli):

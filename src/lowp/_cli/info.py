@@ -33,5 +33,6 @@ def run(args: argparse.Namespace) -> None:
     default = isa.choose(None).name
     _show("Kernels", ", ".join(f"{name} (default)" if name == default else name for name in lowp.kernels()))
     _show("Threads", f"{lowp.get_num_threads()} (usable cores: {host.usable_cores()})")
-    _show("Cache", f"{cache.folder()} (compiled kernels: {len(cache.files())})")
+    folder = cache.folder()
+    _show("Cache", f"{folder} (compiled kernels: {len(cache.files())})" if folder else "none; set LOWP_CACHE_DIR")
     _show("GPU", *_adapters())

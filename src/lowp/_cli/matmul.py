@@ -8,15 +8,14 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import partial
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 import lowp
-from lowp._checks import either
+from lowp._checks import INT32, check_integer, either
 from lowp._stages import Stage
-from lowp._storage import replacing
+from lowp._storage import reading, replacing
 
 _STAGES: dict[str, Callable[..., Stage]] = {
     "accumulator": lowp.Accumulator,
@@ -70,13 +69,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read(name: str, path: str) -> np.ndarray:
     try:
-        with open(path, "rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+        with reading(path) as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        if not array.itemsize:  # a header alone can declare any number of these
+            raise ValueError(f"its dtype is {array.dtype}")
+        return array
     except OSError as error:
         raise OSError(f"cannot read {name} from {path!r}: {error.strerror or error}") from error
-    except (ValueError, MemoryError, SyntaxError, TokenError) as error:  # the last two from a damaged header
+    except Exception as error:  # NumPy parses the header as Python, so a damaged one can raise almost anything
+        reason = str(error) or type(error).__name__
         raise ValueError(
-            f"{name}, {path!r}, must be a whole .npy file of numbers, as numpy.save writes it ({error})"
+            f"{name}, {path!r}, must be a whole .npy file of numbers, as numpy.save writes it ({reason})"
         ) from error
 
 
@@ -130,7 +133,9 @@ def run(args: argparse.Namespace) -> None:
     stage, options = _stage(args), _values(args, _PRODUCT_VALUES)
     a, b = _read("A", args.a), _read("B", args.b)
     if "bias" in options and np.size(options["bias"]) == 1:
-        options["bias"] = np.repeat(options["bias"], b.shape[-1] if b.ndim > 1 else 1)
+        bias = check_integer("bias", options.pop("bias"), INT32)
+        if 0 not in lowp.explain(a, b).shape:  # an empty b can declare any number of columns
+            options["bias"] = np.full(b.shape[-1] if b.ndim > 1 else 1, bias, np.int32)
     try:
         result = lowp.matmul(a, b, output=stage, kernel=args.kernel, **options)
     except OverflowError as error:
