@@ -107,7 +107,7 @@ MUTATIONS = [
         },
     ),
     *_in(
-        "_problem.py",
+        "_spec/problem.py",
         _OVERFLOW,
         {
             "overflow bound: 1 too high": ("high <= bounds[1]", "high <= bounds[1] + 1"),

@@ -10,9 +10,9 @@ from lowp._cpu.threads import get_num_threads, set_num_threads
 from lowp._dense import Dense
 from lowp._layer import prepare
 from lowp._matmul import explain, matmul
-from lowp._problem import Spec
 from lowp._quantize import quantize
-from lowp._stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
+from lowp._spec.problem import Spec
+from lowp._spec.stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
 from lowp._steps import column_sums, requantize, row_sums
 from lowp._storage import load, save
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._checks import INT16, Integers, as_array, check_integer, check_integers, check_out, limits
 from lowp._cpu import isa as isas
 from lowp._cpu.call import Call, CallCache
 from lowp._cpu.convolution import Filters
@@ -16,7 +15,8 @@ from lowp._cpu.epilogue import Epilogue
 from lowp._cpu.layout import Layout
 from lowp._cpu.product import result_layout
 from lowp._prepared import Prepared
-from lowp._problem import (
+from lowp._spec.checks import INT16, Integers, as_array, check_integer, check_integers, check_out, limits
+from lowp._spec.problem import (
     Problem,
     Sizes,
     Weights,
@@ -27,9 +27,9 @@ from lowp._problem import (
     check_output,
     check_row_scale,
 )
-from lowp._stages import RAW_SUMS, Accumulator, Stage
+from lowp._spec.stages import RAW_SUMS, Accumulator, Stage
+from lowp._spec.window import check_groups, check_window
 from lowp._steps import requantize
-from lowp._window import check_groups, check_window
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

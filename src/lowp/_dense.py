@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._checks import FLOATS, Integers, as_array, check_dtype, check_finite
 from lowp._cpu import isa as isas
 from lowp._cpu.call import Call, CallCache
 from lowp._cpu.epilogue import Epilogue
@@ -15,9 +14,10 @@ from lowp._cpu.product import Product, as_matrices, result_layout
 from lowp._cpu.threads import Team
 from lowp._cpu.weights import PackedWeights, WeightTerms
 from lowp._prepared import Prepared
-from lowp._problem import Problem, check_output, check_weights, product_sizes
 from lowp._quantize import quantize
-from lowp._stages import Dequantize
+from lowp._spec.checks import FLOATS, Integers, as_array, check_dtype, check_finite
+from lowp._spec.problem import Problem, check_output, check_weights, product_sizes
+from lowp._spec.stages import Dequantize
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

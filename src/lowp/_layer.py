@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._checks import INT16, as_array, check_integers, check_out
 from lowp._cpu import isa as isas
 from lowp._cpu.call import Call, CallCache, run
 from lowp._cpu.epilogue import Epilogue
@@ -14,8 +13,9 @@ from lowp._cpu.layout import Layout
 from lowp._cpu.product import Product, as_matrices, result_layout
 from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
 from lowp._prepared import Prepared
-from lowp._problem import check_eight_bit, check_output, check_product, check_weights
-from lowp._stages import RAW_SUMS, Stage
+from lowp._spec.checks import INT16, as_array, check_integers, check_out
+from lowp._spec.problem import check_eight_bit, check_output, check_product, check_weights
+from lowp._spec.stages import RAW_SUMS, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

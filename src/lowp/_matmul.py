@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lowp._checks import as_array, check_out
 from lowp._cpu import isa as isas
 from lowp._cpu.call import Call, run
 from lowp._cpu.epilogue import Epilogue
 from lowp._cpu.layout import Layout
 from lowp._cpu.product import Product, as_matrices, result_layout
 from lowp._cpu.weights import WeightTerms, flip_shift
-from lowp._problem import Problem, Spec, as_operand, check_matmul
-from lowp._stages import RAW_SUMS, Stage
+from lowp._spec.checks import as_array, check_out
+from lowp._spec.problem import Problem, Spec, as_operand, check_matmul
+from lowp._spec.stages import RAW_SUMS, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

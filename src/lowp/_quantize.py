@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._checks import EIGHT_BIT, as_array, check_dtype, check_finite, check_integer, check_integers, limits
+from lowp._spec.checks import EIGHT_BIT, as_array, check_dtype, check_finite, check_integer, check_integers, limits
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._checks import INT16, Integers, as_array, check_dtype, check_integer, check_integers, check_out
 from lowp._cpu import isa as isas
 from lowp._cpu import steps
 from lowp._cpu.call import Call, run
 from lowp._cpu.layout import Layout
 from lowp._cpu.product import result_layout
-from lowp._problem import (
+from lowp._spec.checks import INT16, Integers, as_array, check_dtype, check_integer, check_integers, check_out
+from lowp._spec.problem import (
     MAX_DEPTH,
     Problem,
     Sizes,
@@ -26,7 +26,7 @@ from lowp._problem import (
     check_row_scale,
     check_weights,
 )
-from lowp._stages import SUM_DTYPES, Stage
+from lowp._spec.stages import SUM_DTYPES, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike

@@ -16,11 +16,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from lowp._checks import INT32, check_choice, check_integer, either
 from lowp._conv import Conv2d, prepare_conv2d
 from lowp._dense import Dense
 from lowp._layer import Layer, prepare
-from lowp._stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
+from lowp._spec.checks import INT32, check_choice, check_integer, either
+from lowp._spec.stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
 
 _VERSION = 1
 _DENSE_SCHEME = "weights int8 symmetric per column, inputs uint8 asymmetric per row"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lowp._cpu.isa import REGISTRY
 from lowp._cpu.plan import ProductShape, plan_product
 from lowp._cpu.plan_depthwise import plan_depthwise, suits_depthwise
-from lowp._window import Window
+from lowp._spec.window import Window
 
 MIB = 1 << 20
 ISAS, THREADS, CACHES = st.sampled_from(REGISTRY), st.integers(1, 256), st.integers(14, 26).map(lambda bits: 2**bits)

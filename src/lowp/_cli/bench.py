@@ -14,10 +14,10 @@ import lowp
 from lowp._bench.layer import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
-from lowp._checks import check_choice, check_integer
 from lowp._cli import bench_gpu
 from lowp._cpu import host, isa
 from lowp._cpu.limits import peak_gops
+from lowp._spec.checks import check_choice, check_integer
 
 _DEFAULT_ROUNDS = 7
 _CPU_FLAGS = ("conv", "threads", "kernel", "peers", "rounds")

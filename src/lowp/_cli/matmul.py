@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import lowp
-from lowp._checks import INT32, check_integer, either
-from lowp._stages import Stage
+from lowp._spec.checks import INT32, check_integer, either
+from lowp._spec.stages import Stage
 from lowp._storage import reading, replacing
 
 _STAGES: dict[str, Callable[..., Stage]] = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp._checks import INT16, Integers
 from lowp._cpu import jit, threads
 from lowp._cpu.call import Call, Fields, aligned_empty, decline, make_call
 from lowp._cpu.codegen.depthwise import depthwise
@@ -18,8 +17,9 @@ from lowp._cpu.plan_depthwise import bundle_pixels, plan_depthwise, suits_depthw
 from lowp._cpu.product import Operands, Product, is_wide
 from lowp._cpu.schedule import parts
 from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
-from lowp._problem import Problem, Weights
-from lowp._window import Window
+from lowp._spec.checks import INT16, Integers
+from lowp._spec.problem import Problem, Weights
+from lowp._spec.window import Window
 
 
 def _window_fields(window: Window, problem: Problem, x: Layout, out: Layout, longest_run: int) -> Fields:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lowp._cpu.call import Fields
 from lowp._cpu.codegen.stage import StageKind
-from lowp._stages import CodeStage, Dequantize, FixedPoint, FloatScale, IntegerScale, Stage
+from lowp._spec.stages import CodeStage, Dequantize, FixedPoint, FloatScale, IntegerScale, Stage
 
 _NO_ROW_SCALE = np.ones((), np.float32)
 

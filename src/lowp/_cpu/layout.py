@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._problem import Spec
+from lowp._spec.problem import Spec
 
 
 class Layout(NamedTuple):

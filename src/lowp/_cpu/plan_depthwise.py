@@ -6,7 +6,7 @@ import itertools
 
 from lowp._cpu.isa.base import Isa, round_up
 from lowp._cpu.schedule import CYCLES_PER_TASK, Schedule, even_part, grid, parts, schedule, task_count, threads_for
-from lowp._window import Window
+from lowp._spec.window import Window
 
 _RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
 _MOST_CHANNELS = 256

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._checks import INT32
 from lowp._cpu import host, jit, threads
 from lowp._cpu.call import Call, Fields, make_call
 from lowp._cpu.codegen.driver import narrow_driver, stream_driver, wide_driver
@@ -21,7 +20,8 @@ from lowp._cpu.isa import Isa
 from lowp._cpu.layout import Layout, Walk, walk
 from lowp._cpu.plan import MAX_SLICE_DEPTH, ProductShape, plan_product, plan_stream, slice_depth, suits_streaming
 from lowp._cpu.weights import PackedWeights, WeightTerms, flip_shift
-from lowp._problem import Problem
+from lowp._spec.checks import INT32
+from lowp._spec.problem import Problem
 
 _MOST_PANELS_FOR_CLASHING_ROWS = 4
 _LEAST_ROWS_TO_FUSE = 24  # a guess: fewer would not repay compiling the narrow tiles

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp._checks import limits
 from lowp._cpu import jit, threads
 from lowp._cpu.call import Call, Fields, make_call
 from lowp._cpu.codegen.finish import RawSums, finishers
@@ -16,7 +15,8 @@ from lowp._cpu.layout import Layout, walk
 from lowp._cpu.plan import plan_requantize, plan_sums
 from lowp._cpu.product import row_term_strides, term_fields
 from lowp._cpu.weights import WeightTerms, flip_shift
-from lowp._problem import Problem
+from lowp._spec.checks import limits
+from lowp._spec.problem import Problem
 
 
 def last_axis_sums(isa: Isa, a: Layout, dtype: np.dtype) -> Call:

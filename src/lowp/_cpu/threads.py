@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._checks import check_integer
 from lowp._cpu import host
 from lowp._cpu.records import Mailbox, Pool
+from lowp._spec.checks import check_integer
 
 MAX_THREADS = 1024
 

@@ -11,7 +11,7 @@ from lowp._cpu.isa.base import STRIP_HEADER_BYTES, Isa, round_up
 from lowp._cpu.layout import Layout
 from lowp._cpu.plan import plan_packing, slice_depth
 from lowp._cpu.schedule import parts
-from lowp._problem import Weights
+from lowp._spec.problem import Weights
 
 
 def flip_shift(dtype: np.dtype, to_unsigned: bool) -> int:

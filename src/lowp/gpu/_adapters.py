@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from lowp._checks import check_choice
+from lowp._spec.checks import check_choice
 from lowp.gpu._driver import exclusive, import_wgpu, keep_forever
 
 # From wgpu's names to ours, best first.

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._checks import INT16, as_array, check_dtype, check_finite, check_integers
-from lowp._problem import Problem, Sizes, Spec, check_depth, check_matmul, check_output, check_weights, product_sizes
-from lowp._stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
+from lowp._spec.checks import INT16, as_array, check_dtype, check_finite, check_integers
+from lowp._spec.problem import (
+    Problem,
+    Sizes,
+    Spec,
+    check_depth,
+    check_matmul,
+    check_output,
+    check_weights,
+    product_sizes,
+)
+from lowp._spec.stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
 from lowp.gpu._array import DeviceArray, check_operand_dtype
 
 Operand = np.ndarray | DeviceArray

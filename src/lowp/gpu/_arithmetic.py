@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._problem import Problem
-from lowp._stages import FixedPoint, IntegerScale
+from lowp._spec.problem import Problem
+from lowp._spec.stages import FixedPoint, IntegerScale
 from lowp.gpu._arguments import FloatProblem
 
 

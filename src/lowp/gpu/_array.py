@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lowp._checks import EIGHT_BIT, as_array, check_dtype
-from lowp._problem import Spec
+from lowp._spec.checks import EIGHT_BIT, as_array, check_dtype
+from lowp._spec.problem import Spec
 from lowp.gpu._device import Buffer, Device, current_device
 
 _OPERAND_DTYPES = (np.dtype(np.float16), np.dtype(np.float32), *EIGHT_BIT)

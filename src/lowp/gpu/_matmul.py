@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lowp._problem import Spec
-from lowp._stages import RAW_SUMS, Stage
+from lowp._spec.problem import Spec
+from lowp._spec.stages import RAW_SUMS, Stage
 from lowp.gpu._arguments import FloatProblem, Operand, Options, as_operand, check_arguments, check_layer_options
 from lowp.gpu._array import DeviceArray, to_device
 from lowp.gpu._device import Buffer, Device, current_device

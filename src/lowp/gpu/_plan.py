@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._problem import Problem, Spec
+from lowp._spec.problem import Problem, Spec
 from lowp.gpu._adapters import Adapter
 from lowp.gpu._arguments import FloatProblem, Operand
 from lowp.gpu._arithmetic import Arithmetic, arithmetic_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lowp._problem import Spec
+from lowp._spec.problem import Spec
 from lowp.gpu._array import array
 from lowp.gpu._device import current_device
 from lowp.gpu._matmul import explain, matmul

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from lowp._checks import EIGHT_BIT, limits
+from lowp._spec.checks import EIGHT_BIT, limits
 from lowp.onnx._evaluator import standard_operator
 from lowp.onnx._node import Node, Operator, with_omitted
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._stages import RAW_SUMS, Accumulator, Dequantize, FloatScale, Stage
+from lowp._spec.stages import RAW_SUMS, Accumulator, Dequantize, FloatScale, Stage
 from lowp.onnx._codes import Coding
 
 

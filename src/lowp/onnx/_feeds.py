@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from lowp._checks import as_array
+from lowp._spec.checks import as_array
 from lowp.onnx._graph import declared_shape
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from lowp._checks import check_scales
+from lowp._spec.checks import check_scales
 from lowp.onnx import _qlinear
 from lowp.onnx._codes import Coding, output_dtype
 from lowp.onnx._epilogue import Epilogue, plan_epilogue, sum_scale

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import lowp
-from lowp._stages import Stage
+from lowp._spec.stages import Stage
 from lowp.onnx._epilogue import Epilogue
 from lowp.onnx._node import Node
 from lowp.onnx._remember import remember_last

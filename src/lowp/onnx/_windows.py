@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._checks import check_choice
+from lowp._spec.checks import check_choice
 from lowp.onnx._node import Node, Operator
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from lowp._checks import either
 from lowp._cpu import host
 from lowp._cpu.isa.amx import Amx
 from lowp._cpu.isa.avx2 import Avx2
@@ -17,6 +16,7 @@ from lowp._cpu.isa.neon import Neon
 from lowp._cpu.isa.neon_dot import NeonDot
 from lowp._cpu.isa.neon_i8mm import NeonI8mm
 from lowp._cpu.isa.portable import Portable
+from lowp._spec.checks import either
 
 __all__ = ["REGISTRY", "Isa", "choose", "kernels", "usable"]
 

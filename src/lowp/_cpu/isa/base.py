@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowp._checks import INT32
 from lowp._cpu.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
+from lowp._spec.checks import INT32
 
 STRIP_HEADER_BYTES = 64
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._checks import INT32, check_choice, check_integer, check_integers
+from lowp._spec.checks import INT32, check_choice, check_integer, check_integers
 
 Pair = tuple[int, int]
 _PADDING_FORMS = 'an integer, (h, w), ((top, bottom), (left, right)), "valid" or "same"'

@@ -1,0 +1,1 @@
+"""What is legal and what it means, on any device. NumPy only."""
