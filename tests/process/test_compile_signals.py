@@ -96,12 +96,23 @@ def test_a_signal_handler_may_fork_before_the_compiling_thread_has_begun():
     assert os.waitpid(children[0], 0)[1] == 0
 
 
+SMALLEST_STACKS = """
+import contextlib
+for size in (2**17, 2**16, 2**15):
+    with contextlib.suppress(ValueError):
+        threading.stack_size(size)
+"""
+
+
 @pytest.mark.parametrize(
     "setup",
     [
         "llvmlite.binding.ffi.lib._lock.__enter__()",
-        "from lowp._cpu import llvm_lock; llvm_lock._STACK_BYTES = 2**60",
-        "threading.stack_size(32768)",
+        pytest.param(
+            "from lowp._cpu import llvm_lock; llvm_lock._STACK_BYTES = 2**60",
+            marks=pytest.mark.skipif(os.name == "nt", reason="Windows refuses the size, not the thread"),
+        ),
+        SMALLEST_STACKS,
     ],
     ids=["inside llvmlite already", "no threads to be had", "small stacks"],
 )

@@ -129,7 +129,8 @@ print(ctypes.CFUNCTYPE(ctypes.c_int64)(jit.load(probe, isa.choose("portable"))["
 def build(tmp_path, folder):
     """A copy of the package, with the probe."""
     package = tmp_path / "site" / "lowp"
-    shutil.copytree(Path(lowp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(lowp.__file__).parent, package, ignore=ignore, copy_function=shutil.copyfile)
     (package / "_probe.py").write_text(PROBE.replace("lowp._cpu.ir", jit.Module.__module__))
     (package / "_constant.py").write_text("VALUE = 1")
     return package
