@@ -11,11 +11,11 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
-from lowp._cpu import jit
-from lowp._cpu.codegen.panel import panels
-from lowp._cpu.codegen.stage import StageKind
-from lowp._cpu.codegen.tile import tiles
-from lowp._cpu.isa import REGISTRY, Isa
+from lowp._cpu.kernels import BYTES, TABLE
+from lowp._cpu.kernels.base import Microkernel, tiles
+from lowp._cpu.llvm import jit
+from lowp._cpu.ops.product.panel import panels
+from lowp._cpu.ops.stage import StageKind
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 ITERATIONS = 200
@@ -49,18 +49,18 @@ def inner_loop(assembly: str, function: str) -> list[str]:
     return loop
 
 
-def full_tile_loops(isa: Isa, core: str) -> dict[str, list[str]]:
+def full_tile_loops(micro: Microkernel, core: str) -> dict[str, list[str]]:
     """The full-size tile's loop where it stores plain sums, and where `FixedPoint` is fused into it."""
-    target, size = jit.Target(TRIPLE, core), f"{isa.tile_rows}x{isa.tile_columns}"
-    fused = jit.assembly(panels, isa, StageKind("double_rounding", 1), target=target)
+    target, size = jit.Target(TRIPLE, core), f"{micro.tile_rows}x{micro.tile_columns}"
+    fused = jit.assembly(panels, micro, StageKind("double_rounding", 1), target=target)
     return {
-        "plain": inner_loop(jit.assembly(tiles, isa, target=target), f"tile_{size}"),
+        "plain": inner_loop(jit.assembly(tiles, micro, target=target), f"tile_{size}"),
         "fused": inner_loop(fused, f"fused_{size}"),
     }
 
 
-def simulate(mca: str, loop: list[str], isa: Isa, core: str) -> str:
-    features = ",".join(f"+{name}" for name in isa.features)
+def simulate(mca: str, loop: list[str], micro: Microkernel, core: str) -> str:
+    features = ",".join(f"+{name}" for name in micro.features)
     command = [mca, f"-mtriple={TRIPLE}", f"-mcpu={core}", f"-mattr={features}", f"-iterations={ITERATIONS}"]
     return subprocess.run(command, input="\n".join(loop), stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -69,12 +69,12 @@ def figure(report: str, name: str) -> float:
     return float(report.partition(f"{name}:")[2].split()[0])
 
 
-def model(mca: str, loop: list[str], isa: Isa, core: str) -> tuple[float, float]:
+def model(mca: str, kernel: str, loop: list[str], micro: Microkernel, core: str) -> tuple[float, float]:
     """Products per cycle: the loop's, and the limit that the core's pipes set for its multiplies alone."""
     multiplies = list(filter(MULTIPLY.match, loop))
-    products = len(multiplies) * PRODUCTS_PER_MULTIPLY[isa.name]
-    cycles = figure(simulate(mca, loop, isa, core), "Total Cycles") / ITERATIONS
-    return products / cycles, products / figure(simulate(mca, multiplies, isa, core), "Block RThroughput")
+    products = len(multiplies) * PRODUCTS_PER_MULTIPLY[kernel]
+    cycles = figure(simulate(mca, loop, micro, core), "Total Cycles") / ITERATIONS
+    return products / cycles, products / figure(simulate(mca, multiplies, micro, core), "Block RThroughput")
 
 
 def main() -> int:
@@ -88,10 +88,10 @@ def main() -> int:
     print("|---|---|---|---|---|---|---|")
     failed = False
     for kernel, core, bar in CASES:
-        isa = next(isa for isa in REGISTRY if isa.name == kernel)
-        rates = [model(mca, loop, isa, core) for loop in full_tile_loops(isa, core).values()]
+        micro = next(row.microkernels[BYTES] for row in TABLE if row.name == kernel)
+        rates = [model(mca, kernel, loop, micro, core) for loop in full_tile_loops(micro, core).values()]
         shares = [rate / limit for rate, limit in rates]
-        cells = [f"`{kernel}`", f"{isa.tile_rows} x {isa.tile_columns}", core, f"{rates[0][1]:.0f}"]
+        cells = [f"`{kernel}`", f"{micro.tile_rows} x {micro.tile_columns}", core, f"{rates[0][1]:.0f}"]
         cells += [*(f"{share:.0%}" for share in shares), f"{bar:.0%}" if bar else "none"]
         print(f"| {' | '.join(cells)} |")
         failed |= min(shares) < bar

@@ -17,8 +17,7 @@ from multiprocessing import get_context
 import numpy as np
 
 import lowp
-from lowp._cpu import isa
-from lowp._cpu.limits import peak_gops
+from lowp._cpu import choose_kernel, peak_gops
 
 Run = Callable[[], object]
 LARGE = 1024, 1024, 1024
@@ -86,7 +85,7 @@ def main() -> None:
     run = products(*LARGE)[0]
     turns = [(peak_gops(), *best_seconds(run, rounds=10)) for _ in range(20)]
     peak, large = max(peak for peak, _ in turns), min(seconds for _, seconds in turns)
-    print(f"{isa.choose(None).name}: the instruction limit is {peak:.0f} GOPS")
+    print(f"{choose_kernel(None).name}: the instruction limit is {peak:.0f} GOPS")
     report("1024x1024x1024: share of that limit", 2 * np.prod(LARGE) / large / 1e9 / peak)
 
     for shape in LARGE, (1, 1024, 1024), (1, 4096, 4096):

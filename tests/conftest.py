@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import lowp
-from lowp._cpu import host, threads
+from lowp._cpu import host
+from lowp._cpu.runtime import threads
 
 pytest.register_assert_rewrite("oracle", "problems")
 

@@ -14,7 +14,11 @@ JUNK = 0x5A  # fills the gaps of a strided array
 # Every stage with each of its roundings and dtypes.
 STAGE_FORMS = [
     *((lowp.Accumulator, None, dtype) for dtype in (np.int32, np.uint32, np.int64)),
-    *((lowp.FixedPoint, way, dtype) for way in ("double", "double_up", "single") for dtype in (*CODES, np.int32)),
+    *(
+        (lowp.FixedPoint, way, dtype)
+        for way in ("double", "double_up", "single", "q15")
+        for dtype in (*CODES, np.int32)
+    ),
     *((lowp.IntegerScale, way, dtype) for way in ("floor", "nearest") for dtype in CODES),
     *((lowp.FloatScale, way, dtype) for way in ("even", "away") for dtype in CODES),
     (lowp.Dequantize, None, np.float32),
@@ -82,11 +86,15 @@ class Draw(random.Random):
     def eight_bit(self, shape, dtype=None):
         return np.frombuffer(self.randbytes(math.prod(shape)), dtype or self.choice(EIGHT_BIT)).reshape(shape).copy()
 
-    def operand(self, shape):
+    def activations(self, shape):
+        return self.operand(shape, np.int16 if self.chance(0.2) else None)
+
+    def operand(self, shape, dtype=None):
         """In any layout, and sometimes of its dtype's extremes alone, where 16-bit shortcuts saturate."""
-        values = self.eight_bit(shape)
+        dtype = np.dtype(dtype or self.choice(EIGHT_BIT))
+        values = np.frombuffer(self.randbytes(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
         if self.chance(0.15):
-            extremes = np.array([-128, 127] if values.dtype == np.int8 else [0, 255], values.dtype)
+            extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
             values = extremes[values & self.choice((0, 1)) ^ self.choice((0, 1))]
         return self.laid_out(values)
 
@@ -118,16 +126,16 @@ class Draw(random.Random):
     def zero_point(self, dtype, shapes=()):
         """An integer or an array of one of `shapes`; usually within `dtype`, but sometimes anywhere in int16."""
         low = -128 if dtype == np.int8 else 0
-        low, high = (-(2**15), 2**15 - 1) if self.chance(0.08) else (low, low + 255)
+        low, high = (-(2**15), 2**15 - 1) if dtype.itemsize > 1 or self.chance(0.08) else (low, low + 255)
         if shapes and self.chance(0.35):
             return self.laid_out(self.integers(low, high, self.choice(shapes)).astype(np.int16))
         return self.choice((0, 0, 128, -128, low, high, self.randint(low, high), self.randint(low, high)))
 
-    def bias(self, n):
+    def bias(self, n, input_dtype):
         if self.chance(0.5):
             return None
-        bound = 2**31 if self.chance(0.1) else 2**15
-        return self.laid_out(self.integers(-bound, bound - 1, (n,)).astype(np.int32))
+        bound = 2**15 if self.chance(0.85) else 2**47 if input_dtype.itemsize > 1 else 2**31
+        return self.laid_out(self.integers(-bound, bound - 1, (n,)).astype(np.int64 if bound > 2**31 else np.int32))
 
     def stage(self, acc, row_shapes=()):
         """A stage whose scale mostly spreads the sums `acc` over its codes, since saturated results hide errors."""
@@ -157,8 +165,10 @@ class Draw(random.Random):
             offset = per_column(-min(largest, 2**31), min(largest, 2**31 - 1))
             return stage(mantissa, shifts(shift + bits, 0, 31), offset=offset, **common)
         common["zero_point"] = self.choice((0, low, high, self.randint(low, high), (low + high) // 2))
+        if self.chance(0.05):  # outside the dtype
+            common["zero_point"] = self.choice((min(high + 1, 2**15 - 1), -(2**15), 2**15 - 1, self.randint(-999, 999)))
         if stage is lowp.FixedPoint:
-            return stage(mantissa * 2 ** (31 - bits), shifts(shift, -30, 31), **common)
+            return stage(mantissa * 2 ** (31 - bits), shifts(shift, -14 if rounding == "q15" else -30, 31), **common)
         return stage(mantissa * 0.5 ** (bits + shifts(shift, -60, 60)), **common)
 
     def _clamp(self, least, most):

@@ -35,8 +35,13 @@ def _divide(x, exponent, rounding):
 
 
 def _fixed_point(acc, stage):
-    _require_fit(acc, np.int32)
     shift = np.asarray(stage.right_shift, np.int64)
+    if stage.rounding == "q15":
+        if ((acc < -(2**47)) | (acc >= 2**47)).any():
+            raise OverflowError
+        multiplier = np.minimum(_divide(np.asarray(stage.multiplier, np.int64), 16, "up"), 32767)
+        return _divide(acc * multiplier, 15 + shift, "up") + stage.zero_point
+    _require_fit(acc, np.int32)
     if stage.rounding == "single":
         return (acc * stage.multiplier + 2 ** (30 + shift)) // 2 ** (31 + shift) + stage.zero_point
     x = np.minimum(np.maximum(acc * 2 ** np.maximum(-shift, 0), -(2**31)), 2**31 - 1)

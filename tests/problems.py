@@ -40,17 +40,17 @@ def _some_of(draw, batch):
     return tuple(1 if draw.chance(0.25) else length for length in batch[draw.choice((0, 0, 1, 2)) :])
 
 
-def _operands(draw, sizes, batched):
+def _operands(draw, sizes, batched, eight_bit=False):
     m, k, n = sizes
     batch = tuple(draw.size(3) for _ in range(draw.randint(1, 3))) if batched else ()
-    a = draw.operand((*_some_of(draw, batch), m, k))
+    a = (draw.operand if eight_bit else draw.activations)((*_some_of(draw, batch), m, k))
     b = draw.operand((*_some_of(draw, batch), k, n))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if batched else ()
     row_shapes = (m,), (*_some_of(draw, batch), m, 1), (*batch, 1, 1)
     terms = {
         "a_zero_point": draw.zero_point(a.dtype, row_shapes),
         "b_zero_point": draw.zero_point(b.dtype, ((n,), (*_some_of(draw, batch), 1, n), (*batch, 1, 1))),
-        "bias": draw.bias(n),
+        "bias": draw.bias(n, a.dtype),
     }
     acc = oracle.sums(a, b, **terms)
     return a, b, terms, acc, draw.stage(acc, row_shapes)
@@ -85,7 +85,7 @@ def product(draw, sizes=None, prepared=None):
 
 def steps(draw, sizes=None):
     """`row_sums`, `column_sums` and `requantize`, around a raw product from elsewhere."""
-    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), batched=not sizes and draw.chance(0.25))
+    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), not sizes and draw.chance(0.25), eight_bit=True)
     dtype = draw.choice((np.int32, np.int64))
     sums = {"row_sums": lowp.row_sums(a, dtype=dtype), "column_sums": lowp.column_sums(b, dtype=dtype)}
     oracle.assert_same(sums["row_sums"], a.sum(-1, dtype))
@@ -126,9 +126,9 @@ def convolution(draw, channels=None):
     )
     window, image, options = _geometry(draw)
     n = groups * outputs
-    x = draw.operand((draw.size(2), *image, groups * inputs))
+    x = draw.activations((draw.size(2), *image, groups * inputs))
     w = draw.operand((n, *window, inputs))
-    options |= {"groups": groups, "bias": draw.bias(n)}
+    options |= {"groups": groups, "bias": draw.bias(n, x.dtype)}
     options |= {"x_zero_point": draw.zero_point(x.dtype), "w_zero_point": draw.zero_point(w.dtype, [(n,)])}
     acc = oracle.conv2d(x, w, **options, output=lowp.Accumulator(np.int64))
     stage = draw.stage(acc)

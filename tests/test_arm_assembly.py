@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from lowp._cpu import jit
-from lowp._cpu.codegen.depthwise import depthwise
-from lowp._cpu.codegen.entry import entry
-from lowp._cpu.codegen.panel import panels
-from lowp._cpu.codegen.peak import peak_loop
-from lowp._cpu.codegen.stage import StageKind
-from lowp._cpu.codegen.tile import tiles
-from lowp._cpu.isa import REGISTRY
+from lowp._cpu.kernels import BYTES, TABLE
+from lowp._cpu.kernels.base import tiles
+from lowp._cpu.kernels.peak import peak_loop
+from lowp._cpu.llvm import jit
+from lowp._cpu.ops.depthwise.driver import depthwise, tile_bundles
+from lowp._cpu.ops.product.panel import panels
+from lowp._cpu.ops.stage import StageKind
+from lowp._cpu.python.entry import entry
 
 MODEL = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/arm_model.py"))
-ISAS = {isa.name: isa for isa in REGISTRY}
+MICROKERNELS = {kernel.name: kernel.microkernels[BYTES] for kernel in TABLE}
 FIXED_POINT = StageKind("double_rounding", 1)
 MULTIPLIES = {"neon": {"smlal", "smlal2"}, "neon_dot": {"sdot"}, "neon_i8mm": {"smmla"}}
 # LLVM schedules for "generic" on a core that it does not know.
@@ -29,7 +29,8 @@ CORES = {
 
 
 def assembly(generator, kernel, *variant, core="generic", triple=MODEL["TRIPLE"]):
-    return jit.assembly(generator, ISAS[kernel], *variant, target=jit.Target(triple, core))
+    subject = MICROKERNELS[kernel].isa if generator in (depthwise, entry) else MICROKERNELS[kernel]
+    return jit.assembly(generator, subject, *variant, target=jit.Target(triple, core))
 
 
 def mnemonics(text):
@@ -37,16 +38,16 @@ def mnemonics(text):
 
 
 def assert_only_multiplies_in_registers(kernel, loop):
-    isa, used = ISAS[kernel], mnemonics("\n".join(loop))
+    micro, used = MICROKERNELS[kernel], mnemonics("\n".join(loop))
     products = sum(used[name] for name in MULTIPLIES[kernel]) * MODEL["PRODUCTS_PER_MULTIPLY"][kernel]
-    assert products == isa.tile_rows * isa.tile_columns * isa.depth_step
+    assert products == micro.tile_rows * micro.tile_columns * micro.depth_step
     spills = [line for line in loop if re.match(r"st[rup]|.*\[(sp|x29)\b|(mov|dup)\tv", line)]
     assert not spills
 
 
 @pytest.mark.parametrize(("kernel", "core"), [(kernel, core) for kernel in CORES for core in CORES[kernel]])
 def test_full_tiles_keep_their_sums_in_registers(kernel, core):
-    for loop in MODEL["full_tile_loops"](ISAS[kernel], core).values():
+    for loop in MODEL["full_tile_loops"](MICROKERNELS[kernel], core).values():
         assert_only_multiplies_in_registers(kernel, loop)
 
 
@@ -55,36 +56,40 @@ def test_full_tiles_keep_their_sums_in_registers(kernel, core):
     "kind", [("accumulator", 4), ("single_rounding", 1), ("float32_scale", 1), ("dequantize", 4)], ids=lambda k: k[0]
 )
 def test_other_stages_cause_no_spill(kernel, kind):
-    isa, text = ISAS[kernel], assembly(panels, kernel, StageKind(*kind))
-    assert_only_multiplies_in_registers(kernel, MODEL["inner_loop"](text, f"fused_{isa.tile_rows}x{isa.tile_columns}"))
+    micro, text = MICROKERNELS[kernel], assembly(panels, kernel, StageKind(*kind))
+    assert_only_multiplies_in_registers(
+        kernel, MODEL["inner_loop"](text, f"fused_{micro.tile_rows}x{micro.tile_columns}")
+    )
 
 
 @pytest.mark.parametrize("kernel", CORES)
 def test_fixed_point_uses_the_rounding_instructions(kernel):
-    for text in assembly(panels, kernel, FIXED_POINT), assembly(depthwise, kernel, FIXED_POINT, 2):
+    for text in assembly(panels, kernel, FIXED_POINT), assembly(depthwise, kernel, FIXED_POINT, 2, False):
         assert mnemonics(text).keys() >= {"sqrdmulh", "srshl", "sqshl", "sqxtn"}
 
 
 @pytest.mark.parametrize(("kernel", "group", "multiply"), [("neon", 2, "smlal2"), ("neon_dot", 4, "sdot")])
 def test_depthwise_multiplies_whole_vectors(kernel, group, multiply):
-    assert mnemonics(assembly(depthwise, kernel, FIXED_POINT, group))[multiply] == 4 * ISAS[kernel].tile_bundles
+    assert mnemonics(assembly(depthwise, kernel, FIXED_POINT, group, False))[multiply] == 4 * tile_bundles(
+        MICROKERNELS[kernel].isa
+    )
 
 
 @pytest.mark.parametrize("kernel", CORES)
 def test_the_peak_loop_runs_the_multiply_that_tiles_do(kernel):
-    used = mnemonics("\n".join(MODEL["inner_loop"](assembly(peak_loop, kernel), "peak")))
+    used = mnemonics("\n".join(MODEL["inner_loop"](assembly(peak_loop, kernel), "Peak")))
     assert used.most_common(1)[0][0] in MULTIPLIES[kernel]
 
 
 def test_scheduling_for_a_newer_core_adds_none_of_its_instructions():
     assert "smmla" not in mnemonics(assembly(tiles, "neon_dot", core="neoverse-v2"))
-    for generator in (tiles, entry):
-        text = assembly(generator, "neon", core="neoverse-v2")
+    for generator, *variant in (tiles,), (entry, "aarch64"):
+        text = assembly(generator, "neon", *variant, core="neoverse-v2")
         assert not [name for name in mnemonics(text) if re.match(r"[su]dot|[su]mmla|cas|swp|ldadd|ldapr|ptrue", name)]
 
 
 def test_the_pool_acquires_and_releases():
-    text = assembly(entry, "neon")
+    text = assembly(entry, "neon", "aarch64")
     for function in ("serve", "share"):
         body = text.partition(f"\n{function}:")[2].partition(".Lfunc_end")[0]
         assert mnemonics(body).keys() >= {"ldar", "ldaxr", "stlxr", "isb"}

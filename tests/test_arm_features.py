@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from lowp._cpu import host
-from lowp._cpu.isa import REGISTRY
+from lowp._cpu.kernels import TABLE
 
 # What a system reports, and the best kernel. A VM may hide any one feature.
 CORES = [
@@ -24,7 +24,7 @@ def best_kernel(monkeypatch):
             patch.setattr(host, "architecture", lambda: "aarch64")
             patch.setattr(host, "sys", SimpleNamespace(platform=platform))
             features = host.features.__wrapped__()
-        return next(isa.name for isa in REGISTRY if isa.is_usable(features))
+        return next(kernel.name for kernel in TABLE if kernel.is_usable(features))
 
     return on
 

@@ -56,6 +56,8 @@ def generators() -> Iterator[Callable[..., None]]:
     """Each public function of the CPU back end that takes a `Module` and returns nothing."""
     package = importlib.import_module("lowp._cpu")
     for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        if ".host." in found.name:  # each of these imports only on its own system
+            continue
         for name, function in inspect.getmembers(importlib.import_module(found.name), inspect.isfunction):
             kinds = list(function.__annotations__.values())
             is_own = function.__module__ == found.name and not name.startswith("_")

@@ -5,15 +5,15 @@ from types import ModuleType as _Module
 
 from lowp import _source  # noqa: F401  (it must see lowp's files before they are imported)
 from lowp._conv import conv2d, prepare_conv2d
-from lowp._cpu.isa import kernels
-from lowp._cpu.threads import get_num_threads, set_num_threads
+from lowp._cpu import get_num_threads, set_num_threads
+from lowp._cpu import kernel_names as kernels
 from lowp._dense import Dense
 from lowp._layer import prepare
 from lowp._matmul import explain, matmul
 from lowp._quantize import quantize
+from lowp._raw import column_sums, requantize, row_sums
 from lowp._spec.problem import Spec
 from lowp._spec.stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
-from lowp._steps import column_sums, requantize, row_sums
 from lowp._storage import load, save
 
 __version__ = "0.1.0"

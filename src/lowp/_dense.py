@@ -6,13 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowp._cpu import isa as isas
-from lowp._cpu.call import Call, CallCache
-from lowp._cpu.epilogue import Epilogue
-from lowp._cpu.layout import Layout
-from lowp._cpu.product import Product, as_matrices, result_layout
-from lowp._cpu.threads import Team
-from lowp._cpu.weights import PackedWeights, WeightTerms
+from lowp import _cpu
+from lowp._float_mode import in_default_float_mode
 from lowp._prepared import Prepared
 from lowp._quantize import quantize
 from lowp._spec.checks import FLOATS, Integers, as_array, check_dtype, check_finite
@@ -34,7 +29,7 @@ class Dense(Prepared):
     per row, so a row's result never depends on its batch. A row with NaN or infinity gives a row of NaN.
     """
 
-    __slots__ = ("__weakref__", "_calls", "_epilogue", "_packed", "_terms", "_weights")
+    __slots__ = ("__weakref__", "_calls", "_product", "_stage", "_weights")
 
     def __init__(self, w: ArrayLike, bias: ArrayLike | None = None) -> None:
         matrix = as_array("w", w)
@@ -60,49 +55,43 @@ class Dense(Prepared):
         if float_bias is not None and float_bias.shape != (n,):
             raise ValueError(f"bias must have one value per column of w, shape ({n},), not {float_bias.shape}")
         self._weights = check_weights(values, 0, None)
-        self._epilogue = Epilogue(check_output(Dequantize(scale, float_bias=float_bias), n))
-        self._terms = WeightTerms(self._weights, n, 0)
-        self._packed = PackedWeights(isas.choose(None), values[None])
-        self._calls = CallCache()
+        self._stage = check_output(Dequantize(scale, float_bias=float_bias), n)
+        self._product = _cpu.PreparedProduct(_cpu.choose_kernel(None), self._weights, values, self._stage)
+        self._calls = self._product.calls
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
         """The result for float16, float32 or float64 rows `x`, shaped (..., K)."""
         result = self._calls.latest(None, x)
         return self._run(as_array("x", x)) if result is None else result
 
-    def _run(self, x: np.ndarray, team: Team | None = None) -> np.ndarray:
-        if (result := self._calls.rerun(None, x, tag=team)) is not None:
+    def _run(self, x: np.ndarray, team: _cpu.Team | None = None) -> np.ndarray:
+        calls = self._product.calls_by_team[team] if team else self._calls
+        if (result := calls.repeat(None, x)) is not None:
             return result
-        dtype, k = check_dtype("x", x.dtype, FLOATS, _FLOATS_ONLY), self._weights.shape[0]
+        check_dtype("x", x.dtype, FLOATS, _FLOATS_ONLY)
+        k = self._weights.shape[0]
         if x.shape[-1:] != (k,):
             raise ValueError(f"x must have shape (..., {k}) to match w of shape {self._weights.shape}, not {x.shape}")
-        if not x.dtype.isnative or Layout.of(x).column_stride != dtype.itemsize:
-            x = np.ascontiguousarray(x, dtype)
         sizes = product_sizes(x.shape, self._weights.shape)
-        problem = Problem(sizes, np.dtype(np.uint8), _ANY_ZERO_POINT, self._weights, self._epilogue.stage, None)
-
-        def build(target: np.ndarray | None) -> Call:
-            rows, result = Layout.of(x), result_layout(problem, target)
-            product = Product(self._packed.isa, problem, as_matrices(rows, None, result), self._terms, team=team)
-            return product.call(result, [rows], self._epilogue, self._packed)
-
-        return self._calls.run(build, None, x, tag=team)
+        problem = Problem(sizes, np.dtype(np.uint8), _ANY_ZERO_POINT, self._weights, self._stage, None)
+        return self._product.run(problem, None, x, team)
 
     @property
     def nbytes(self) -> int:
         """The memory that the layer holds."""
-        return self._packed.fields.nbytes + self._terms.fields.nbytes + self._epilogue.fields.nbytes
+        return self._product.nbytes
 
+    @in_default_float_mode
     def _arguments(self) -> dict[str, Any]:
-        stage, n = self._epilogue.stage._arguments(), self._weights.shape[1]
+        stage, n = self._stage._arguments(), self._weights.shape[1]
         scale, bias = (
             None if stage[name] is None else np.full(n, stage[name], np.float32) for name in ("scale", "float_bias")
         )
-        return {"values": self._packed.unpack()[0], "scale": scale, "bias": bias}
+        return {"values": self._product.unpack(), "scale": scale, "bias": bias}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self)._from_quantized, tuple(self._arguments().values())
 
     def __repr__(self) -> str:
         k, n = self._weights.shape
-        return f"<lowp.Dense: {k}x{n}, {self._packed.isa.name}>"
+        return f"<lowp.Dense: {k}x{n}, {self._product.kernel.name}>"

@@ -5,41 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lowp._cpu import isa as isas
-from lowp._cpu.call import Call, run
-from lowp._cpu.epilogue import Epilogue
-from lowp._cpu.layout import Layout
-from lowp._cpu.product import Product, as_matrices, result_layout
-from lowp._cpu.weights import WeightTerms, flip_shift
+from lowp import _cpu
 from lowp._spec.checks import as_array, check_out
-from lowp._spec.problem import Problem, Spec, as_operand, check_matmul
+from lowp._spec.problem import Spec, as_operand, check_matmul
 from lowp._spec.stages import RAW_SUMS, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-_MOST_REMEMBERED_CALLS = 64
-_MOST_REMEMBERED_COLUMNS = 1 << 14
-
-
-class _Remembered(NamedTuple):
-    """A call that was built for a key, and the rest of what it was built from."""
-
-    call: Call
-    output: Stage
-    options: tuple[Any, ...]
-
-
-_remembered: dict[Hashable, _Remembered] = {}
-
-
-def _plan(isa: isas.Isa, problem: Problem, a: Layout, b: Layout, out: Layout) -> Product:
-    terms = WeightTerms(problem.weights, problem.sizes.n, flip_shift(b.dtype, False))
-    return Product(isa, problem, as_matrices(a, b, out), terms)
+_MOST_REMEMBERED_WEIGHTS = 64
+_MOST_REMEMBERED_COLUMNS, _MOST_REMEMBERED_BYTES = 1 << 14, 1 << 18
+_checked_weights: dict[Hashable, _cpu.LateProduct] = {}
 
 
 def _snapshot(value: object) -> object:
@@ -64,35 +44,27 @@ def matmul(
 ) -> np.ndarray:
     """`output` applied to the exact `(a - a_zero_point) @ (b - b_zero_point) + bias`.
 
-    `a` and `b` are int8 or uint8, shaped as for np.matmul. To use one `b` many times, see `prepare`.
+    `a` is int8, uint8 or int16 and `b` is 8-bit, shaped as for np.matmul. To use one `b` many times, see `prepare`.
     """
     left = a if type(a) is np.ndarray else as_array("a", a)
     right = b if type(b) is np.ndarray else as_array("b", b)
-    # Checking and planning take longer than a small product, so a repeat of an earlier call skips both.
-    key = left.shape, right.shape, left.dtype, right.dtype, right.strides
+    # Checking takes longer than a small product, so a zero point and a bias that were seen before skip it.
     choice = os.environ.get("LOWP_KERNEL") if kernel is None else (_snapshot(kernel),)
-    options = _snapshot(a_zero_point), _snapshot(b_zero_point), _snapshot(bias), choice
-    known = _remembered.get(key)
-    if known and known.options == options and known.output == output:
-        result = known.call(out, left, right)
-        if result is not None:
-            return result
+    key = right.shape, right.dtype, _snapshot(b_zero_point), _snapshot(bias), choice
+    product = _checked_weights.get(key)
+    if product and (result := product.repeat(out, a_zero_point, output, left, right)) is not None:
+        return result
 
-    problem, isa = check_matmul(left, right, a_zero_point, b_zero_point, bias, output), isas.choose(kernel)
+    problem, chosen = check_matmul(left, right, a_zero_point, b_zero_point, bias, output), _cpu.choose_kernel(kernel)
     if out is not None:
         check_out(out, problem.sizes.shape, output.dtype)
-
-    def build(target: np.ndarray | None) -> Call:
-        inputs, result = (Layout.of(left), Layout.of(right)), result_layout(problem, target)
-        call = _plan(isa, problem, *inputs, result).call(result, inputs, Epilogue(output))
-        arrays = problem.a_zero_point.values, problem.weights.zero_point.values, problem.row_scale
-        if max(problem.sizes.n, *map(np.size, arrays)) <= _MOST_REMEMBERED_COLUMNS:  # type: ignore[arg-type]
-            if len(_remembered) >= _MOST_REMEMBERED_CALLS:
-                _remembered.clear()
-            _remembered[key] = _Remembered(call, output, options)
-        return call
-
-    return run(build, out, left, right)
+    if product is None:
+        product = _cpu.LateProduct(chosen, problem.weights, problem.sizes.n)
+        if product.nbytes <= _MOST_REMEMBERED_BYTES and object not in map(type, key):
+            if len(_checked_weights) >= _MOST_REMEMBERED_WEIGHTS:
+                _checked_weights.clear()
+            _checked_weights[key] = product
+    return product.run(problem, out, left, right)
 
 
 @dataclass(frozen=True)
@@ -130,21 +102,8 @@ def explain(
 ) -> Plan:
     """What `matmul` would do with these arguments, or the error it would raise. Nothing is read or compiled."""
     left, right = as_operand("a", a), as_operand("b", b)
-    problem, isa = check_matmul(left, right, a_zero_point, b_zero_point, bias, output), isas.choose(kernel)
-    via_temporary = False
+    problem, chosen = check_matmul(left, right, a_zero_point, b_zero_point, bias, output), _cpu.choose_kernel(kernel)
     if out is not None:
         check_out(out, problem.sizes.shape, output.dtype)
-        overlaps = any(np.may_share_memory(out, x) for x in (left, right) if not isinstance(x, Spec))
-        via_temporary = overlaps or problem.may_overflow or not out.dtype.isnative
-    result = result_layout(problem, None if via_temporary else out)
-    product = _plan(isa, problem, Layout.of(left), Layout.of(right), result)
-    shape, schedule = product.shape, product.schedule
-    blocks = f"{schedule.tasks} of up to {schedule.fields['block_rows']} x {schedule.fields['block_columns']}"
-    details = (
-        ("products", f"{shape.matrices} of {shape.m} x {shape.k} x {shape.n}"),
-        ("sums", f"{64 if shape.wide else 32}-bit{', checked for overflow' if problem.may_overflow else ''}"),
-        ("b", "read in place" if product.streams_b else "packed block by block"),
-        ("blocks", blocks),
-    )
-    workspace = schedule.workspace_bytes + product.vector_bytes + (result.nbytes if via_temporary else 0)
-    return Plan(result.shape, result.dtype, isa.name, schedule.threads, workspace, details)
+    explained = _cpu.LateProduct(chosen, problem.weights, problem.sizes.n).explain(problem, out, left, right)
+    return Plan(problem.sizes.shape, output.dtype, chosen.name, *explained)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from lowp._cpu.isa import kernels
+from lowp._cpu import kernel_names
 
 
 class Prepared:
@@ -29,4 +29,4 @@ class Prepared:
 
 
 def _rebuild(build: Callable[..., Prepared], arguments: dict[str, Any], kernel: str | None) -> Prepared:
-    return build(**arguments, kernel=kernel if kernel in kernels() else None)
+    return build(**arguments, kernel=kernel if kernel in kernel_names() else None)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lowp._float_mode import in_default_float_mode
 from lowp._spec.checks import EIGHT_BIT, as_array, check_dtype, check_finite, check_integer, check_integers, limits
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Quantized:
     zero_point: Any
     axis: int | None
 
+    @in_default_float_mode
     def dequantize(self) -> np.ndarray:
         """The float32 values that the codes stand for."""
         scale, zero_point = (_along(x, self.axis, self.values.ndim) for x in (self.scale, self.zero_point))
@@ -54,6 +56,7 @@ def _choose(x: np.ndarray, dtype: np.dtype, axis: int | None, symmetric: bool) -
     return scale, np.asarray(zero_point).astype(dtype)
 
 
+@in_default_float_mode
 def quantize(
     x: ArrayLike,
     *,

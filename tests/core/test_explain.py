@@ -9,8 +9,8 @@ from draws import Draw
 
 import lowp
 from lowp import Spec
-from lowp._cpu import threads
-from lowp._cpu.records import Pool
+from lowp._cpu.runtime import threads
+from lowp._cpu.runtime.records import Pool
 
 MIB = 1 << 20
 PYTHON_OBJECTS = 64 << 10  # tracemalloc also sees the plan's own small objects

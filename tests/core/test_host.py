@@ -6,11 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from lowp._cpu import host
-from lowp._cpu import isa as isas
+from lowp._cpu import host, kernels
 from lowp._cpu.isa.amx import Amx
 from lowp._cpu.isa.avx2 import Avx2
-from lowp._cpu.isa.avx512_vnni import Avx512Vnni
+from lowp._cpu.isa.vnni import Avx512Vnni
 
 VERSION_1 = "4:memory:/other\n2:cpu,cpuacct:/job"
 
@@ -88,4 +87,4 @@ def test_refused_executable_memory_names_the_entitlement_that_llvm_needs(monkeyp
 )
 def test_a_kernel_needs_all_its_features_and_the_systems_consent(monkeypatch, features, amx_granted, expected):
     monkeypatch.setattr(host, "request_amx", lambda: amx_granted)
-    assert {isa.name for isa in isas.REGISTRY if isa.is_usable(frozenset(features))} == expected
+    assert {kernel.name for kernel in kernels.TABLE if kernel.is_usable(frozenset(features))} == expected

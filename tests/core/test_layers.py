@@ -11,7 +11,7 @@ import pytest
 from draws import Draw
 
 import lowp
-from lowp._cpu import isa as isas
+from lowp._cpu import kernels
 
 A = Draw(1).eight_bit((5, 37), np.uint8)
 
@@ -66,7 +66,7 @@ def test_a_pickle_loads_on_a_cpu_without_its_kernel(kernel, example, monkeypatch
         pickled = pickle.dumps(prepare(w, **options, **({} if prepare is lowp.Dense else {"kernel": kernel})))
         with monkeypatch.context() as patch:
             patch.delenv("LOWP_KERNEL")
-            patch.setattr(isas, "usable", lambda: {"portable": isas.REGISTRY[-1]})
+            patch.setattr(kernels, "usable", lambda: {"portable": kernels.TABLE[-1]})
             oracle.assert_same(pickle.loads(pickled)(x), reference(x, w, **options))
 
 

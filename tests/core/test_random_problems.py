@@ -2,16 +2,15 @@
 
 import itertools
 
+import isa_models
 import numpy as np
 import problems
 import pytest
 from draws import Draw
 
 import lowp
-from lowp._cpu import isa as isas
-from lowp._cpu.codegen.folded import _MOST_ROWS_WITH_XOR
-from lowp._cpu.isa.avx2 import Avx2
-from lowp._cpu.product import _LEAST_ROWS_TO_FUSE
+from lowp._cpu.kernels.folded import _MOST_ROWS_WITH_XOR, Folded
+from lowp._cpu.ops.product.lower import LEAST_ROWS_TO_FUSE
 
 BOTH_WAYS = pytest.mark.parametrize("prepared", [False, True], ids=["matmul", "prepared"])
 
@@ -24,15 +23,15 @@ def test_any_arguments(kernel, kind):
 
 @BOTH_WAYS
 def test_each_dimension_from_zero_to_past_two_tiles(kernel, prepared):
-    isa = isas.choose(kernel)
-    heights, k, n = [isa.tile_rows + 1], isa.vector_bytes + 3, isa.tile_columns + 1
-    if isinstance(isa, Avx2):  # its tile is a whole block, multiplied in one of two ways
-        heights, k = [2, _MOST_ROWS_WITH_XOR + 1], isa.chunk_depth + 3
+    micro = isa_models.microkernel(kernel)
+    heights, k, n = [micro.tile_rows + 1], micro.isa.vector_bytes + 3, micro.tile_columns + 1
+    if isinstance(micro, Folded):  # its tile is a whole block, multiplied in one of two ways
+        heights, k = [2, _MOST_ROWS_WITH_XOR + 1], 67
     shapes = [(rows, k, n) for rows in range(2 * heights[-1] + 1)]
-    shapes += [(isa.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
+    shapes += [(micro.tile_rows * tiles + extra, k, n) for tiles in (1, 2) for extra in (-1, 0, 1)]
     for m in heights:
         shapes += [(m, depth, n) for depth in range(2 * k)] + [(m, k, columns) for columns in range(2 * n + 1)]
-    shapes += [(_LEAST_ROWS_TO_FUSE + columns % 7, k, columns) for columns in range(2 * n + 1)]
+    shapes += [(LEAST_ROWS_TO_FUSE + columns % 7, k, columns) for columns in range(2 * n + 1)]
     for seed, sizes in enumerate(shapes):
         problems.product(Draw(seed), sizes, prepared)
 

@@ -10,7 +10,7 @@ from draws import STAGE_FORMS, Draw, form_name
 
 import lowp
 from lowp import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
-from lowp._cpu import isa as isas
+from lowp._cpu import kernels
 
 LEAST, MOST = -(2**31), 2**31 - 1
 # Small sums make ties, and the neighbours of each power of two find whatever wraps or saturates early.
@@ -21,7 +21,7 @@ TELLING_SUMS = np.unique(
 
 def fused(sums, stage):
     """`stage` on these sums, given as the bias of a product tall enough for both full tiles and an edge."""
-    rows = max(isas.choose(None).tile_rows, 4) + 1
+    rows = max(kernels.choose(None).microkernels[kernels.BYTES].tile_rows, 4) + 1
     y = lowp.matmul(np.zeros((rows, 0), np.uint8), np.zeros((0, len(sums)), np.int8), bias=sums, output=stage)
     oracle.assert_same(y, np.tile(y[0], (rows, 1)))
     return y[0]
@@ -38,10 +38,11 @@ def extreme_stages(form):
     if stage is IntegerScale:
         shifts, offsets = (0, 1, 30, 31), (LEAST, 0, MOST)
         return [stage(m, shift, offset=offset, **common) for m in multipliers for shift in shifts for offset in offsets]
-    zero_points = (np.iinfo(dtype).min, 3, np.iinfo(dtype).max)
+    zero_points = {np.iinfo(dtype).min, 3, np.iinfo(dtype).max, -(2**15), -32512, 128, 32512, 2**15 - 1}
     parameters = [(scale,) for scale in scales]
     if stage is FixedPoint:
-        parameters = [(multiplier, shift) for multiplier in multipliers for shift in (-30, -1, 0, 1, 2, 24, 31)]
+        shifts = (-14 if rounding == "q15" else -30, -1, 0, 1, 2, 24, 31)
+        parameters = [(multiplier, shift) for multiplier in multipliers for shift in shifts]
     return [stage(*given, zero_point=zero_point, **common) for given in parameters for zero_point in zero_points]
 
 

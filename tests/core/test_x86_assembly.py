@@ -1,25 +1,24 @@
 """The real x86 kernels, which any machine can compile and read even if it can only run their models."""
 
+import dataclasses
 import re
 from collections import Counter
 
-import isa_models
-import problems
 import pytest
 from child import in_child
-from draws import Draw
+from generated import some_modules
 
-from lowp._cpu import jit
-from lowp._cpu.codegen.driver import narrow_driver, wide_driver
-from lowp._cpu.codegen.panel import panels
-from lowp._cpu.codegen.stage import StageKind
-from lowp._cpu.codegen.tile import tiles
-from lowp._cpu.isa import REGISTRY, usable
-from lowp._cpu.isa.amx import CONFIGURATION
-from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.x86 import X86
+from lowp._cpu.kernels import BYTES, TABLE, usable
+from lowp._cpu.kernels.amx import CONFIGURATION
+from lowp._cpu.kernels.base import tiles
+from lowp._cpu.kernels.folded import Folded
+from lowp._cpu.llvm import jit
+from lowp._cpu.ops.product.driver import fused_driver, wide_driver
+from lowp._cpu.ops.product.panel import panels
+from lowp._cpu.ops.stage import StageKind
 
-X86_ISAS = {isa.name: isa for isa in REGISTRY if isinstance(isa, X86)}
+MICROKERNELS = {kernel.name: kernel.microkernels[BYTES] for kernel in TABLE if isinstance(kernel.isa, X86)}
 TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
 SPILL = r"\(%rsp.*%[yz]mm|%[yz]mm.*\(%rsp"  # of a vector
 DOT_INSTRUCTIONS = {
@@ -36,13 +35,13 @@ def inner_loops(assembly):
     return [match[0] for match in re.finditer(r"^(\.LBB\w+):\n(?:\t.*\n)*?\tj\w+\t\1$", assembly, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("name", X86_ISAS)
+@pytest.mark.parametrize("name", MICROKERNELS)
 def test_the_full_tile_runs_its_instruction_without_spilling(name):
-    isa = X86_ISAS[name]
-    modules = [(tiles,), (panels, StageKind("float32_scale", 1))] if isa.sums_in_vectors else [(tiles,)]
-    accumulators = isa.tile_strips * (1 if isinstance(isa, Avx2) else isa.tile_rows // isa.row_group)
+    micro = MICROKERNELS[name]
+    modules = [(tiles,), (panels, StageKind("float32_scale", 1))] if micro.fuses_stage else [(tiles,)]
+    accumulators = micro.tile_strips * (1 if isinstance(micro, Folded) else micro.tile_rows // micro.row_group)
     for generator, *variant in modules:
-        loops = inner_loops(jit.assembly(generator, isa, *variant, target=TARGET))
+        loops = inner_loops(jit.assembly(generator, micro, *variant, target=TARGET))
         full = [loop for loop in loops if len(re.findall(DOT_INSTRUCTIONS[name], loop)) >= accumulators]
         assert full
         assert not any(re.search(SPILL, loop) for loop in full)
@@ -50,33 +49,29 @@ def test_the_full_tile_runs_its_instruction_without_spilling(name):
 
 @pytest.mark.parametrize("name", ["avx2", "avx512bw"])
 def test_a_folded_tile_has_the_saturating_kernels_vector_instructions_and_no_others(name):
-    isa = X86_ISAS[name]
-    loops = inner_loops(jit.assembly(tiles, isa, target=TARGET))
+    micro = MICROKERNELS[name]
+    loops = inner_loops(jit.assembly(tiles, micro, target=TARGET))
     counts = [Counter(re.findall(r"^\t(v\w+)", loop, re.MULTILINE)) for loop in loops]
-    vectors = 8 * isa.tile_strips
+    vectors = 8 * micro.tile_strips
     assert {"vpmaddubsw": vectors, "vpmaddwd": vectors, "vpaddd": vectors, "vpbroadcastd": 16} in counts
 
 
 def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
-    too_tall = type("TooTall", (type(X86_ISAS["avx_vnni"]),), {"tile_rows": 8})()
+    too_tall = dataclasses.replace(MICROKERNELS["avx_vnni"], tile_rows=8)
     loops = inner_loops(jit.assembly(tiles, too_tall, target=TARGET))
     assert any(re.search(SPILL, loop) for loop in loops)
 
 
-@pytest.mark.parametrize("name", [name for name in X86_ISAS if name not in usable()])
+@pytest.mark.parametrize("name", [name for name in MICROKERNELS if name not in usable()])
 @in_child  # LLVM aborts on an instruction that the target lacks
 def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
-    isa_models.select(f"{name}_model", pytest.MonkeyPatch())
-    for kind in problems.KINDS:
-        for seed in range(12):
-            kind(Draw(seed))
-    for generator, variant in {(generator, variant) for generator, _, variant in jit._units}:
-        assert "\tret" in jit.assembly(generator, X86_ISAS[name], *variant, target=TARGET)
+    for case in some_modules(name):
+        assert "\tret" in jit.assembly(case.generator, case.subject, *case.variant, target=TARGET)
 
 
-@pytest.mark.parametrize("driver", [narrow_driver, wide_driver])
-def test_an_amx_task_configures_its_tiles_and_releases_them(driver):
-    assembly = jit.assembly(driver, X86_ISAS["amx"], target=TARGET)
+@pytest.mark.parametrize(("driver", "variant"), [(fused_driver, ()), (wide_driver, (1,))])
+def test_an_amx_task_configures_its_tiles_and_releases_them(driver, variant):
+    assembly = jit.assembly(driver, MICROKERNELS["amx"], *variant, target=TARGET)
     assert "\tldtilecfg" in assembly
     assert "\ttilerelease" in assembly
 

@@ -14,7 +14,8 @@ from child import in_child, run_python
 from workload import multiplies_correctly
 
 import lowp
-from lowp._cpu import host, jit
+from lowp._cpu import host
+from lowp._cpu.llvm import jit
 
 
 def on_each_entry_to_llvm(action):
@@ -109,7 +110,7 @@ for size in (2**17, 2**16, 2**15):
     [
         "llvmlite.binding.ffi.lib._lock.__enter__()",
         pytest.param(
-            "from lowp._cpu import llvm_lock; llvm_lock._STACK_BYTES = 2**60",
+            "from lowp._cpu.llvm import lock; lock._STACK_BYTES = 2**60",
             marks=pytest.mark.skipif(os.name == "nt", reason="Windows refuses the size, not the thread"),
         ),
         SMALLEST_STACKS,

@@ -1,7 +1,5 @@
-"""Every array lies flush against an unreadable page, so touching one byte too many kills the process."""
+"""Every array and each of lowp's own buffers lies flush against an unreadable page, so a stray byte is a crash."""
 
-import ctypes
-import mmap
 import sys
 
 import isa_models
@@ -10,36 +8,24 @@ import problems
 import pytest
 from child import in_child, run_python
 from draws import Draw
+from guards import GuardedPolicy, guarded_memory
+from workload import use_threads
 
 import lowp
-from lowp._cpu.isa.base import round_up
-from lowp._cpu.product import _LEAST_ROWS_TO_FUSE
+from lowp._cpu.ops.product.lower import LEAST_ROWS_TO_FUSE
+from lowp._cpu.runtime import memory
+from lowp._cpu.sizes import round_up
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 ENDS = ("first", "last")
 
 
-def guarded_memory(end):
-    """An allocator whose memory has its first or its last byte beside an unreadable page."""
-    protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    protect, page = protect(("mprotect", ctypes.CDLL(None))), mmap.PAGESIZE
-
-    def allocate(size):
-        region = np.frombuffer(mmap.mmap(-1, size + -size % page + 2 * page), np.uint8)
-        for guard in (region[:page], region[-page:]):
-            assert protect(guard.ctypes.data, page, 0) == 0
-        inside = region[page:-page]
-        return inside[:size] if end == "first" else inside[len(inside) - size :]
-
-    return allocate
-
-
 @pytest.mark.parametrize(("end", "offset"), [("first", -1), ("last", 5)])
 def test_the_guard_catches_one_byte_too_many(end, offset):
     program = f"""
-import ctypes, resource, runpy
+import ctypes, guards, resource
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-memory = runpy.run_path({__file__!r})["guarded_memory"]({end!r})(5)
+memory = guards.guarded_memory({end!r})(5)
 ctypes.string_at(memory.ctypes.data + {offset}, 1)
 """
     with pytest.raises(AssertionError, match=r"Segmentation fault|Bus error"):
@@ -50,10 +36,12 @@ ctypes.string_at(memory.ctypes.data + {offset}, 1)
 @in_child
 def test_nothing_past_an_array_is_touched(name):
     isa_models.select(name, pytest.MonkeyPatch())
-    isa = isa_models.testable()[name]
+    micro = isa_models.microkernel(name)
     for end in ENDS:
         allocate = guarded_memory(end)
-        _every_tail(isa, allocate)
+        memory.policy = GuardedPolicy(end)
+        use_threads(2)  # which also outdates the calls made so far
+        _every_tail(micro, allocate)
         for seed in range(1000, 1040):
             for kind in problems.KINDS:
                 print(end, kind.__name__, seed, flush=True)
@@ -62,7 +50,7 @@ def test_nothing_past_an_array_is_touched(name):
             problems.product(Draw(seed, allocate=allocate), (2, 8200 + seed, 5))
 
 
-def _every_tail(isa, allocate):
+def _every_tail(micro, allocate):
     """The dense layouts, which the quickest paths read in place, with each ragged end."""
 
     def placed(shape, dtype, order="C"):
@@ -71,11 +59,11 @@ def _every_tail(isa, allocate):
         array[...] = 1
         return array
 
-    tile, vector = max(isa.tile_rows, 5), isa.vector_bytes
-    tall = round_up(_LEAST_ROWS_TO_FUSE, tile)
-    shapes = [(m, vector, isa.tile_columns) for m in range(1, 2 * tile + 1)]
+    tile, vector = max(micro.tile_rows, 5), micro.isa.vector_bytes
+    tall = round_up(LEAST_ROWS_TO_FUSE, tile)
+    shapes = [(m, vector, micro.tile_columns) for m in range(1, 2 * tile + 1)]
     shapes += [(m, k, vector) for m in (1, 4, tile) for k in range(1, vector + 2)]
-    shapes += [(m, vector, n) for m in {1, 4, tile, tall} for n in range(1, max(isa.tile_columns, vector) + 2)]
+    shapes += [(m, vector, n) for m in {1, 4, tile, tall} for n in range(1, max(micro.tile_columns, vector) + 2)]
     for m, k, n in shapes:
         print(m, k, n, flush=True)
         a, b = placed((m, k), np.uint8), placed((k, n), np.int8)

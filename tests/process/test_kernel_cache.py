@@ -16,12 +16,14 @@ from child import in_child, run_python
 from draws import Draw
 
 import lowp
-from lowp._cpu import cache, cache_key, isa, jit
+from lowp._cpu import kernels
+from lowp._cpu.llvm import cache, cache_key, jit
 
 POSIX_ONLY = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 COUNT_COMPILES = """
 import workload
-from lowp._cpu import host, jit
+from lowp._cpu import host
+from lowp._cpu.llvm import jit
 compiled, optimize = [], jit._optimized
 jit._optimized = lambda *arguments: compiled.append(arguments) or optimize(*arguments)
 {}
@@ -68,7 +70,8 @@ CHANGES = {
 def test_each_part_of_the_platform_is_in_the_key():
     program = f"""
 import sys, llvmlite.binding, numpy
-from lowp._cpu import cache_key, host
+from lowp._cpu import host
+from lowp._cpu.llvm import cache_key
 seen = {{None, cache_key.key()}}
 for name, change in {CHANGES!r}.items():
     exec(change)
@@ -84,9 +87,9 @@ def test_another_compiler_shares_no_kernel(folder):
 
 
 def test_the_key_holds_arguments_by_value_and_refuses_code_from_elsewhere():
-    plain, altered = (type(isa.choose("portable"))() for _ in range(2))
+    plain, altered = (type(kernels.choose("portable").isa)() for _ in range(2))
     altered.lanes = 64
-    assert cache_key.key(plain) == cache_key.key(isa.choose("portable")) != cache_key.key(altered)
+    assert cache_key.key(plain) == cache_key.key(kernels.choose("portable").isa) != cache_key.key(altered)
     assert cache_key.key(partial(lowp.matmul, 1)) != cache_key.key(partial(lowp.matmul, 2))
     word = "signed"
     assert cache_key.key(word, word) == cache_key.key(word, word.upper().lower())
@@ -97,7 +100,7 @@ def test_the_key_holds_arguments_by_value_and_refuses_code_from_elsewhere():
 def test_every_kind_of_kernel_is_cached(folder):
     program = """
 import numpy as np, lowp
-from lowp._cpu import jit
+from lowp._cpu.llvm import jit
 x, w = np.ones((1, 9, 9, 8), np.int8), np.ones((8, 3, 3, 8), np.int8)
 stage = lowp.FixedPoint.from_scale(0.5)
 lowp.conv2d(x, w, output=stage), lowp.conv2d(x, w[..., :1], groups=8), lowp.Dense(np.ones((8, 8)))(np.ones((2, 8)))
@@ -109,19 +112,22 @@ print(len(jit._units))
 
 # A generator in a module that is imported late, whose constant comes from another, imported later still.
 PROBE = """
-from lowp._cpu.ir import I64
+from lowp._cpu.llvm.ir import I64
+from lowp._cpu.llvm.records import Signature
+class Probe(Signature, returns=I64): ...
 def probe(module, isa):
     from lowp._constant import VALUE
-    module.function("probe", [], I64).leave(VALUE)
+    Probe.define(module).code.leave(VALUE)
 """
 RUN_PROBE = """
 import ctypes, importlib, pathlib, lowp
-from lowp._cpu import isa, jit
+from lowp._cpu import kernels
+from lowp._cpu.llvm import jit
 def upgrade():
     pathlib.Path(lowp.__file__).with_name("_constant.py").write_text("VALUE = 22")
 {}
 from lowp._probe import probe
-print(ctypes.CFUNCTYPE(ctypes.c_int64)(jit.load(probe, isa.choose("portable"))["probe"])())
+print(ctypes.CFUNCTYPE(ctypes.c_int64)(jit.load(probe, kernels.choose("portable").isa)["Probe"])())
 """
 
 
@@ -131,7 +137,7 @@ def build(tmp_path, folder):
     package = tmp_path / "site" / "lowp"
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(lowp.__file__).parent, package, ignore=ignore, copy_function=shutil.copyfile)
-    (package / "_probe.py").write_text(PROBE.replace("lowp._cpu.ir", jit.Module.__module__))
+    (package / "_probe.py").write_text(PROBE)
     (package / "_constant.py").write_text("VALUE = 1")
     return package
 
@@ -196,7 +202,7 @@ import os, pwd
 os.chdir({str(tmp_path)!r})
 pwd.getpwuid = {{}}.__getitem__
 import workload
-from lowp._cpu import cache
+from lowp._cpu.llvm import cache
 print(workload.multiplies_correctly(), cache.folder(), cache.files())
 """
     unset = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOWP_CACHE_DIR"])

@@ -12,7 +12,7 @@ from child import in_child, run_python
 from workload import WEIGHTS, deep_product, multiplies_correctly, ones, use_threads
 
 import lowp
-from lowp._cpu import jit
+from lowp._cpu.llvm import jit
 
 NEEDS_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -114,7 +114,7 @@ print("exiting")
 def test_exit_waits_for_the_compile_in_progress():
     program = """
 import threading, time, numpy as np, lowp
-from lowp._cpu import jit
+from lowp._cpu.llvm import jit
 compiling, optimized = threading.Event(), jit._optimized
 def slowly(*arguments):
     jit._optimized = optimized

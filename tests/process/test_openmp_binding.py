@@ -58,3 +58,17 @@ def test_a_quota_still_holds(cores):
 def test_a_mask_that_the_program_chose_is_kept(cores):
     assert cores([FIRST, SECOND], f"os.sched_setaffinity(0, [{FIRST}])") == (1, [])
     assert cores([FIRST, SECOND], f"os.sched_setaffinity(0, [{SECOND}])", OMP_PLACES="threads") == (1, [])
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs libgomp")
+def test_a_worker_does_not_inherit_the_binding():
+    program = f"""
+import ctypes, os, time, workload
+ctypes.CDLL({ctypes.util.find_library("gomp")!r}).omp_get_num_places()
+workload.lowp.set_num_threads(2)
+others = set(os.listdir("/proc/self/task"))
+assert workload.multiplies_correctly() and len(os.sched_getaffinity(0)) == 1
+while not any(len(os.sched_getaffinity(int(id))) > 1 for id in set(os.listdir("/proc/self/task")) - others):
+    time.sleep(0.01)
+"""
+    run_python(program, environment={"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"}, timeout=60)

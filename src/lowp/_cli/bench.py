@@ -15,8 +15,7 @@ from lowp._bench.layer import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
 from lowp._cli import bench_gpu
-from lowp._cpu import host, isa
-from lowp._cpu.limits import peak_gops
+from lowp._cpu import choose_kernel, host, peak_gops
 from lowp._spec.checks import check_choice, check_integer
 
 _DEFAULT_ROUNDS = 7
@@ -48,7 +47,7 @@ def _choose_peers(requested: str | None, held_to_avx2: bool) -> list[str]:
 
 
 def _measure(shapes: list[Shape], args: argparse.Namespace) -> dict[str, Any]:
-    cores, kernel = host.usable_cores(), isa.choose(args.kernel).name
+    cores, kernel = host.usable_cores(), choose_kernel(args.kernel).name
     threads = check_integer(
         "--threads, given the usable cores,", 1 if args.threads is None else args.threads, (1, cores)
     )

@@ -7,7 +7,7 @@ import platform
 from importlib.metadata import version
 
 import lowp
-from lowp._cpu import cache, host, isa
+from lowp._cpu import choose_kernel, host, kernel_cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +30,11 @@ def run(args: argparse.Namespace) -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "llvmlite"))
     _show("lowp", f"{lowp.__version__} (Python {platform.python_version()}, {libraries})")
     _show("CPU", f"{host.description()}, {host.l2_bytes() // 1024} KiB of L2 cache per core")
-    default = isa.choose(None).name
+    default = choose_kernel(None).name
     _show("Kernels", ", ".join(f"{name} (default)" if name == default else name for name in lowp.kernels()))
     _show("Threads", f"{lowp.get_num_threads()} (usable cores: {host.usable_cores()})")
-    folder = cache.folder()
-    _show("Cache", f"{folder} (compiled kernels: {len(cache.files())})" if folder else "none; set LOWP_CACHE_DIR")
+    folder = kernel_cache.folder()
+    _show(
+        "Cache", f"{folder} (compiled kernels: {len(kernel_cache.files())})" if folder else "none; set LOWP_CACHE_DIR"
+    )
     _show("GPU", *_adapters())

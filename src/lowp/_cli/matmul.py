@@ -63,7 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     stage.add_argument("--clamp", nargs=2, metavar=("LOW", "HIGH"), help="inclusive; either may be `none`")
     stage.add_argument(
         "--rounding",
-        help="fixed-point: double, double_up or single; integer-scale: floor or nearest; float-scale: even or away",
+        help="fixed-point: double, double_up, single or q15; integer-scale: floor or nearest; "
+        "float-scale: even or away",
     )
 
 

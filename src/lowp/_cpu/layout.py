@@ -30,22 +30,19 @@ class Layout(NamedTuple):
             return cls.contiguous(array.shape, array.dtype)
         return cls(array.shape, array.strides, array.dtype)
 
+    @classmethod
+    def of_result(cls, shape: tuple[int, ...], dtype: np.dtype, out: np.ndarray | None = None) -> Layout:
+        return cls.contiguous(shape, dtype) if out is None else cls.of(out)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """The first byte that it covers and the one past its last, from its data pointer."""
-        if 0 in self.shape:
-            return 0, 0
-        first, end = 0, self.dtype.itemsize
-        for length, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                first += (length - 1) * stride
-            else:
-                end += (length - 1) * stride
-        return first, end
+    def transposed(self, first: int, second: int) -> Layout:
+        shape, strides = list(self.shape), list(self.strides)
+        for values in shape, strides:
+            values[first], values[second] = values[second], values[first]
+        return Layout(tuple(shape), tuple(strides), self.dtype)
 
     def with_axis(self, position: int) -> Layout:
         """The same, with a new axis of length 1 that has `position` axes after it."""
@@ -66,7 +63,7 @@ class Walk(NamedTuple):
     """Some matrices of `m` rows each, and how each named array moves from row to row and along the batch."""
 
     m: int
-    row_steps: Mapping[str, int]
+    row_strides: Mapping[str, int]
     axes: Sequence[Mapping[str, int]]  # innermost first, each with its "length"
 
     @property
@@ -88,11 +85,11 @@ def walk(lengths: Sequence[int], strides: Mapping[str, Sequence[int]]) -> Walk:
     for back, length in enumerate(reversed(lengths), 1):
         if length == 1:
             continue
-        steps = {name: moves[-back] if back <= len(moves) else 0 for name, moves in strides.items()}
-        if axes and all(step == axes[-1][name] * axes[-1]["length"] for name, step in steps.items()):
+        moved = {name: moves[-back] if back <= len(moves) else 0 for name, moves in strides.items()}
+        if axes and all(move == axes[-1][name] * axes[-1]["length"] for name, move in moved.items()):
             axes[-1]["length"] *= length
         else:
-            axes.append({"length": length, **steps})
+            axes.append({"length": length, **moved})
     if axes and not any(axes[0].get(name) for name in _FIXED_WITHIN_A_MATRIX):
         return Walk(axes[0]["length"], axes[0], axes[1:])
     return Walk(1, dict.fromkeys(strides, 0), axes)

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowp._float_mode import in_default_float_mode
+
 INT16 = (-(2**15), 2**15 - 1)
 INT32 = (-(2**31), 2**31 - 1)
+INT48 = (-(2**47), 2**47 - 1)
 INT64 = (-(2**63), 2**63 - 1)
 EIGHT_BIT = (np.dtype(np.int8), np.dtype(np.uint8))
+CODES = (*EIGHT_BIT, np.dtype(np.int16))
 FLOATS = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 
 
@@ -25,6 +29,9 @@ class Integers(NamedTuple):
     @property
     def is_zero(self) -> bool:
         return self.low == self.high == 0
+
+    def fits(self, bounds: tuple[int, int]) -> bool:
+        return bounds[0] <= self.low and self.high <= bounds[1]
 
 
 def limits(dtype: np.dtype) -> tuple[int, int]:
@@ -98,6 +105,7 @@ def check_integer(name: str, value: Any, bounds: tuple[int, int]) -> int:
     return checked.low
 
 
+@in_default_float_mode
 def check_reals(name: str, value: Any, dtype: type = np.float32) -> np.ndarray:
     """A private copy of `value` as floats; what is too large for `dtype` becomes infinite."""
     array = as_array(name, value)
@@ -118,6 +126,7 @@ def check_finite(name: str, value: Any, dtype: type = np.float32) -> np.ndarray:
     return array
 
 
+@in_default_float_mode
 def check_scales(name: str, value: Any, dtype: type = np.float32) -> np.ndarray:
     scales = check_finite(name, value, dtype)
     if scales.size and scales.min() < 0:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._spec.checks import (
+    CODES,
     EIGHT_BIT,
     INT16,
     INT32,
+    INT48,
     INT64,
     Integers,
     as_array,
@@ -27,6 +29,8 @@ from lowp._spec.checks import (
 from lowp._spec.stages import STAGES, Dequantize, Stage
 
 MAX_DEPTH = 2**31 - 1
+_FREE_ZERO_POINTS = (-128, 0, 128)  # each needs no correction with some signedness
+_LEAST_BIAS_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Spec:
     def __post_init__(self) -> None:
         sizes = self.shape if np.iterable(self.shape) else [self.shape]
         object.__setattr__(self, "shape", tuple(check_integer("shape", size, (0, INT64[1])) for size in sizes))
-        object.__setattr__(self, "dtype", as_dtype("dtype", self.dtype, EIGHT_BIT))
+        object.__setattr__(self, "dtype", as_dtype("dtype", self.dtype, CODES))
 
 
 class Sizes(NamedTuple):
@@ -64,9 +68,13 @@ class Weights(NamedTuple):
     zero_point: Integers  # 0-D, or (..., 1, N)
     bias: Integers | None  # (N,)
 
+    def widened(self) -> Weights:
+        bias = self.bias and _to_powers_of_two(self.bias, _LEAST_BIAS_BITS)
+        return self._replace(zero_point=_widened_zero_point(self.zero_point, self.dtype), bias=bias)
+
 
 class Problem(NamedTuple):
-    """A checked 8-bit product."""
+    """A checked integer product."""
 
     sizes: Sizes
     a_dtype: np.dtype
@@ -74,11 +82,12 @@ class Problem(NamedTuple):
     weights: Weights
     output: Stage
     row_scale: np.ndarray | None  # float32: 0-D, or (..., M, 1)
+    is_padded: bool = False  # so that some values of A are its zero point
 
     @property
     def sum_range(self) -> tuple[int, int]:
         """Bounds on every sum, whatever the operands hold."""
-        a_range = _centred_range(self.a_dtype, self.a_zero_point)
+        a_range = _centred_range(self.a_dtype, self.a_zero_point) + (0,) * self.is_padded
         b_range = _centred_range(self.weights.dtype, self.weights.zero_point)
         products = [self.sizes.k * a * b for a in a_range for b in b_range]
         bias = self.weights.bias
@@ -88,10 +97,28 @@ class Problem(NamedTuple):
         low, high = self.sum_range
         return bounds[0] <= low and high <= bounds[1]
 
+    def widened(self) -> Problem:
+        """The same with looser bounds on its zero points and bias, so that one plan serves many of their values."""
+        return self._replace(
+            a_zero_point=_widened_zero_point(self.a_zero_point, self.a_dtype), weights=self.weights.widened()
+        )
+
     @property
     def may_overflow(self) -> bool:
         """Whether some operands would give a sum that the output stage refuses."""
         return not self.sums_fit(self.output._sum_limits)
+
+
+def _to_powers_of_two(integers: Integers, least_bits: int) -> Integers:
+    bound = 1 << max(max(integers.high, 0).bit_length(), max(~integers.low, 0).bit_length(), least_bits)
+    return integers._replace(low=-bound, high=bound - 1)
+
+
+def _widened_zero_point(zero_point: Integers, dtype: np.dtype) -> Integers:
+    if zero_point.low == zero_point.high and zero_point.low in _FREE_ZERO_POINTS:
+        return zero_point
+    low, high = limits(dtype)
+    return zero_point._replace(low=low, high=high) if zero_point.fits((low, high)) else _to_powers_of_two(zero_point, 8)
 
 
 def _centred_range(dtype: np.dtype, zero_point: Integers) -> tuple[int, int]:
@@ -103,10 +130,14 @@ def as_operand(name: str, value: Any) -> np.ndarray | Spec:
     return value if isinstance(value, Spec) else as_array(name, value)
 
 
-def check_eight_bit(name: str, dtype: np.dtype) -> np.dtype:
+def check_codes(name: str, dtype: np.dtype, allowed: tuple[np.dtype, ...] = CODES) -> np.dtype:
     cast = f"; if its values fit, pass np.asarray({name}, np.int8) or np.uint8"
     hint = "; lowp.quantize converts floats" if dtype.kind == "f" else cast
-    return check_dtype(name, dtype, EIGHT_BIT, hint)
+    return check_dtype(name, dtype, allowed, hint)
+
+
+def check_eight_bit(name: str, dtype: np.dtype) -> np.dtype:
+    return check_codes(name, dtype, EIGHT_BIT)
 
 
 def check_depth(name: str, depth: int) -> None:
@@ -171,10 +202,18 @@ def along_columns(name: str, values: np.ndarray, batch: tuple[int, ...], n: int)
 def check_bias(bias: Any, n: int) -> Integers | None:
     if bias is None:
         return None
-    checked = check_integers("bias", bias, INT32)
+    checked = check_integers("bias", bias, INT48, np.int64)
+    if checked.fits(INT32):
+        checked = checked._replace(values=checked.values.astype(np.int32))
     if checked.values.shape != (n,):
         raise ValueError(f"bias must have one value per column, shape ({n},), not {checked.values.shape}")
     return checked
+
+
+def check_bias_suits(bias: Integers | None, has_48_bits: bool) -> None:
+    if bias and not has_48_bits and not bias.fits(INT32):
+        found = bias.low if bias.low < INT32[0] else bias.high
+        raise ValueError(f"bias must be from {INT32[0]} to {INT32[1]}, but has {found}; only int16 inputs take more")
 
 
 def check_output(output: Any, n: int) -> Stage:
@@ -197,7 +236,7 @@ def check_row_scale(row_scale: Any, output: Stage, sizes: Sizes) -> np.ndarray |
     if row_scale is not None:
         return along_rows("row_scale", check_scales("row_scale", row_scale), sizes)
     if output.row_scale is not None:
-        return along_rows("row_scale", np.asarray(output.row_scale, np.float32), sizes)
+        return along_rows("row_scale", check_scales("row_scale", output.row_scale), sizes)
     return None
 
 
@@ -216,7 +255,8 @@ def check_product(
     a: np.ndarray | Spec, weights: Weights, a_zero_point: Any, output: Any, row_scale: Any = None
 ) -> Problem:
     """The product of `a` and weights that are already checked."""
-    dtype = check_eight_bit("a", a.dtype)
+    dtype = check_codes("a", a.dtype)
+    check_bias_suits(weights.bias, dtype.itemsize > 1)
     sizes = product_sizes(a.shape, weights.shape)
     values, low, high = check_integers("a_zero_point", a_zero_point, INT16)
     zero_point = Integers(along_rows("a_zero_point", values, sizes), low, high)
@@ -227,7 +267,7 @@ def check_product(
 def check_matmul(
     a: np.ndarray | Spec, b: np.ndarray | Spec, a_zero_point: Any, b_zero_point: Any, bias: Any, output: Any
 ) -> Problem:
-    check_eight_bit("a", a.dtype)
+    check_codes("a", a.dtype)
     check_eight_bit("b", b.dtype)
     weights = check_weights(b, b_zero_point, bias, product_sizes(a.shape, b.shape).batch)
     return check_product(a, weights, a_zero_point, output)

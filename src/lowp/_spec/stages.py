@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from lowp._float_mode import in_default_float_mode
 from lowp._spec.checks import (
-    EIGHT_BIT,
+    CODES,
+    INT16,
     INT32,
+    INT48,
     INT64,
     check_choice,
     check_dtype,
@@ -28,9 +31,12 @@ from lowp._spec.checks import (
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-_CODES = (*EIGHT_BIT, np.dtype(np.int16))
 SUM_DTYPES = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64))
 _MULTIPLIERS = (0, 2**31 - 1)
+
+
+def _least_shift(rounding: object) -> int:
+    return -14 if rounding == "q15" else -30  # q15 rounds off 15 + right_shift bits
 
 
 def _comparable(value: Any) -> Any:
@@ -58,7 +64,7 @@ class Stage:
     @property
     def _overflow_message(self) -> str:
         return (
-            f"a sum does not fit int32, which output={type(self).__name__} needs; "
+            f"a sum does not fit int{self._sum_limits[1].bit_length() + 1}, which output={type(self).__name__} needs; "
             "use Accumulator(np.int64), FloatScale or Dequantize"
         )
 
@@ -69,6 +75,7 @@ class Stage:
             raise OverflowError(self._overflow_message)
         return sums
 
+    @in_default_float_mode
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
             if isinstance(value, np.ndarray):
@@ -134,6 +141,7 @@ def _check_clamp(clamp: Any, check_bound: Any) -> tuple[Any, Any] | None:
     return low, high
 
 
+@in_default_float_mode
 def _check_real_bound(name: str, bound: Any) -> float:
     value = check_reals(name, bound)
     if value.size != 1 or np.isnan(value).any():
@@ -186,22 +194,30 @@ class FixedPoint(CodeStage):
     rounding: str = "double"
 
     _per_column = ("multiplier", "right_shift")
-    _roundings = ("double", "double_up", "single")
-    _sum_limits = INT32
+    _roundings = ("double", "double_up", "single", "q15")
 
     def __post_init__(self) -> None:
-        self._check_codes((*_CODES, np.dtype(np.int32)))
+        self._check_codes((*CODES, np.dtype(np.int32)))
         self._set(
             multiplier=check_integers("multiplier", self.multiplier, _MULTIPLIERS).values,
-            right_shift=check_integers("right_shift", self.right_shift, (-30, 31)).values,
-            zero_point=check_integer("zero_point", self.zero_point, limits(self.dtype)),
+            right_shift=check_integers("right_shift", self.right_shift, (_least_shift(self.rounding), 31)).values,
+            zero_point=check_integer("zero_point", self.zero_point, INT32 if self.dtype == np.int32 else INT16),
         )
 
+    @property
+    def _sum_limits(self) -> tuple[int, int]:
+        return INT48 if self.rounding == "q15" else INT32
+
+    @property
+    def _q15_multiplier(self) -> np.ndarray:
+        return np.minimum((np.asarray(self.multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
+
     @classmethod
+    @in_default_float_mode
     def from_scale(cls, scale: ArrayLike, **options: Any) -> FixedPoint:
         """The stage nearest to a real `scale`, derived as LiteRT's QuantizeMultiplier does.
 
-        A scale under 2**-32 becomes 0, and one of 2**30 or more becomes the largest there is.
+        A scale under 2**-32 becomes 0, and one of 2**30 or more (2**14 for q15) becomes the largest there is.
         """
         scales = check_scales("scale", scale, np.float64)
         if scales.size != 1 and scales.ndim != 1:
@@ -210,14 +226,17 @@ class FixedPoint(CodeStage):
         multiplier = np.floor(fraction * 2**31 + 0.5).astype(np.int64)
         carry = multiplier >> 31  # the fraction rounded up to 1
         multiplier, exponent = multiplier >> carry, exponent + carry
-        tiny, huge = exponent < -31, exponent > 30
+        least = _least_shift(options.get("rounding"))
+        tiny, huge = exponent < -31, exponent > -least
         multiplier = np.select([tiny, huge], [0, 2**31 - 1], multiplier)
-        return cls(multiplier, np.select([tiny, huge], [0, -30], -exponent), **options)
+        return cls(multiplier, np.select([tiny, huge], [0, least], -exponent), **options)
 
     def reference(self, acc: ArrayLike) -> np.ndarray:
         sums, shift = self._checked_sums(acc), self.right_shift
         if self.rounding == "single":
             scaled = _shift_rounding_up(sums * self.multiplier, 31 + shift)
+        elif self.rounding == "q15":
+            scaled = _shift_rounding_up(sums * self._q15_multiplier, 15 + shift)
         else:
             x = np.clip(sums << np.maximum(-shift, 0), *INT32)
             high = _shift_rounding_up(x * self.multiplier, 31)
@@ -243,7 +262,7 @@ class IntegerScale(CodeStage):
     _sum_limits = INT32
 
     def __post_init__(self) -> None:
-        self._check_codes(_CODES)
+        self._check_codes(CODES)
         self._set(
             multiplier=check_integers("multiplier", self.multiplier, _MULTIPLIERS).values,
             right_shift=check_integers("right_shift", self.right_shift, (0, 31)).values,
@@ -272,12 +291,13 @@ class FloatScale(CodeStage):
     _roundings = ("even", "away")
 
     def __post_init__(self) -> None:
-        self._check_codes(_CODES)
+        self._check_codes(CODES)
         self._set(
             scale=check_scales("scale", self.scale, np.float32 if self.rounding == "even" else np.float64),
-            zero_point=check_integer("zero_point", self.zero_point, limits(self.dtype)),
+            zero_point=check_integer("zero_point", self.zero_point, INT16),
         )
 
+    @in_default_float_mode
     def reference(self, acc: ArrayLike) -> np.ndarray:
         sums = self._checked_sums(acc)
         if self.rounding == "even":
@@ -317,6 +337,7 @@ class Dequantize(Stage):
         low, high = self.clamp or (None, None)
         return -np.inf if low is None else low, np.inf if high is None else high
 
+    @in_default_float_mode
     def reference(self, acc: ArrayLike) -> np.ndarray:
         row_scale = np.asarray(1 if self.row_scale is None else self.row_scale, np.float32)
         along_rows = row_scale[:, None] if row_scale.ndim == 1 else row_scale

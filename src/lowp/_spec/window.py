@@ -30,6 +30,12 @@ class Window(NamedTuple):
         total = max(self.extent(axis, -(-length // self.stride[axis])) - length, 0)
         return total // 2, total - total // 2
 
+    def pads(self, height: int, width: int) -> bool:
+        return any((*self.padding_for(0, height), *self.padding_for(1, width)))
+
+    def transposed(self) -> Window:
+        return Window(self.size[::-1], self.stride[::-1], self.dilation[::-1], self.padding and self.padding[::-1])
+
     def outputs(self, axis: int, length: int) -> int:
         if not self.padding:
             return -(-length // self.stride[axis])

@@ -12,6 +12,7 @@ from lowp._spec.problem import (
     Problem,
     Sizes,
     Spec,
+    check_bias_suits,
     check_depth,
     check_matmul,
     check_output,
@@ -96,6 +97,8 @@ def _check_integer_options(options: Options, dtype: np.dtype) -> None:
             f"output={type(options.output).__name__} cannot be exact on the GPU, since WGSL does not fix how floats "
             "round; use Accumulator, FixedPoint or IntegerScale, or lowp.matmul on the CPU"
         )
+    if isinstance(options.output, FixedPoint) and options.output.rounding == "q15":
+        raise ValueError('output\'s rounding="q15" is for 16-bit activations, which run on the CPU; use lowp.matmul')
 
 
 def _c_as_matrices(c_shape: tuple[int, ...], sizes: Sizes, a_ndim: int, b_ndim: int) -> tuple[int, ...]:
@@ -144,6 +147,7 @@ def check_layer_options(b: Operand, options: Options) -> Options:
         return Options(alpha, beta, c, a_zero_point=0, b_zero_point=0, bias=None, output=RAW_SUMS)
     _check_integer_options(options, dtype)
     weights = check_weights(Spec(b.shape, dtype), options.b_zero_point, options.bias)
+    check_bias_suits(weights.bias, has_48_bits=False)
     return Options(
         alpha=1.0,
         beta=0.0,

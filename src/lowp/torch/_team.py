@@ -12,8 +12,7 @@ from functools import cache
 
 import torch
 
-from lowp._cpu import host
-from lowp._cpu.threads import Team
+from lowp._cpu import Team, host
 
 _LOWP_POOL = 0
 

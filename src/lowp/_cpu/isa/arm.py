@@ -1,11 +1,11 @@
-"""Vector steps that all Arm kernels share. Each needs only Armv8.0's NEON."""
+"""Armv8.0's NEON, and the extensions that multiply bytes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowp._cpu.ir import I8, I16, I32, Function, Type, Value, concatenate
 from lowp._cpu.isa.base import Isa
+from lowp._cpu.llvm.ir import I8, I16, I32, Function, Type, Value, concatenate
 
 _FULL_SYSTEM = 15
 
@@ -27,14 +27,21 @@ def multiply_add_halves(sums: Value, x: Value, y: Value) -> Value:
     return sums + instruction("smull", sums.type, x, y)
 
 
-def _narrow(low: Value, high: Value, element: Type) -> Value:
+def _saturate(low: Value, high: Value, element: Type) -> Value:
     """Two vectors saturated to half their width, and joined."""
     return concatenate([instruction("sqxtn", element * half.type.lanes, half) for half in (low, high)])
 
 
-class Arm(Isa):
+class Neon(Isa):
+    features: tuple[str, ...] = ("neon",)
+    registers = 32
     a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
     pairs_interleave = False
+
+    def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
+        products = [instruction("smull", I16 * 8, a[half], b[half]) for half in (slice(8), slice(8, 16))]
+        pairs = [widening_instruction("saddlp", sums.type, half) for half in products]
+        return sums + instruction("addp", sums.type, *pairs)
 
     def multiply_tap_pair(self, sums: Sequence[Value], taps: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
         values, factors = concatenate(taps).to(I16, signed=False), concatenate(weights).view(I16)
@@ -57,11 +64,27 @@ class Arm(Isa):
         result = I32 * self.lanes
         return x.code.call(f"llvm.aarch64.neon.fcvtns.{result.suffix}.{x.type.suffix}", result, x)  # it saturates
 
-    def narrow_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+    def saturate_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
         pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
-        halves = [_narrow(pair[0], pair[-1], I16).intrinsic("sadd.sat", zero_point) for pair in pairs]
-        return _narrow(halves[0], halves[-1], I8)[: self.lanes * len(vectors)]
+        halves = [_saturate(pair[0], pair[-1], I16).intrinsic("sadd.sat", zero_point) for pair in pairs]
+        return _saturate(halves[0], halves[-1], I8)[: self.lanes * len(vectors)]
 
     def pause(self, code: Function) -> None:
         # Most cores treat yield as a no-op. A barrier takes some tens of cycles, as x86's pause does.
         code.call("llvm.aarch64.isb", None, code.value(_FULL_SYSTEM, I32))
+
+
+class NeonDot(Neon):
+    features: tuple[str, ...] = ("neon", "dotprod")
+    dots_bytes = True
+
+    def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
+        return widening_instruction("sdot", sums.type, sums, b, a)  # only the last operand can be a lane
+
+
+class NeonI8mm(NeonDot):
+    features = (*NeonDot.features, "i8mm")
+
+    def multiply_matrices(self, sums: Value, rows: Value, columns: Value) -> Value:
+        """Adds two rows times two columns, eight deep."""
+        return widening_instruction("smmla", sums.type, sums, rows, columns)

@@ -1,29 +1,15 @@
-"""AVX2, exactly, on vpmaddubsw: it saturates a pair of products in 16 bits, so it only gets pairs that fit.
-
-Its tile is `codegen/folded.py`.
-"""
+"""AVX2, exactly, on vpmaddubsw: it saturates a pair of products in 16 bits, so it only gets pairs that fit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from lowp._cpu.ir import I8, I16, Function, Value
-from lowp._cpu.isa.base import round_up
 from lowp._cpu.isa.x86 import X86
+from lowp._cpu.llvm.ir import I8, I16, Value
 
 
 class Avx2(X86):
-    name = "avx2"
     features: tuple[str, ...] = ("avx2",)
-    lanes = strip_columns = 8
-    tile_rows, tile_strips = 256, 8  # a whole block, one row in registers at a time
-    a_is_unsigned = sums_in_vectors = False
-    arranges_a = True
-    products_per_cycle = 32
-    chunk_depth = 64  # its variants of B take 16 KiB
-
-    def arranged_row_bytes(self, depth: int) -> int:
-        return 3 * round_up(depth, self.chunk_depth) + 4
+    lanes = 8
+    a_is_unsigned = False
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         name = "pmaddubs.w" if self.lanes == 16 else "pmadd.ub.sw"
@@ -46,9 +32,9 @@ class Avx2(X86):
     def dot_folded(self, sums: Value, magnitudes: Value, signs: Value, b: Value) -> Value:
         return self.in_order(self.dot_pairs(sums, self.byte_pairs(magnitudes.view(I8), b), signs.view(I16)))
 
-    def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
-        updated = []
-        for total in sums:
-            operand = operand.opaque()
-            updated.append(self.dot_folded(total, operand, operand, operand.view(I8)))
-        return updated, len(sums) * self.vector_bytes
+
+class Avx512Bw(Avx2):
+    """AVX-512 without VNNI, as on Skylake-SP: the same instructions on 512-bit registers."""
+
+    features = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
+    lanes, registers = 16, 32

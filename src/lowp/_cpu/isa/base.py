@@ -3,90 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from lowp._cpu.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
+from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
 from lowp._spec.checks import INT32
 
-STRIP_HEADER_BYTES = 64
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point
 
 
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-class Tile(NamedTuple):
-    """Where one tile's operands are, at some depth."""
-
-    a: Value
-    row_offsets: Sequence[Value]
-    strips: Sequence[Value]
-
-    @property
-    def rows(self) -> int:
-        return len(self.row_offsets)
-
-    def row(self, index: int) -> Value:
-        return self.a + self.row_offsets[index]
-
-
 class Isa:
-    """One instruction set: its tile, its packed layouts, its dot step, and quicker forms of a few vector steps.
+    """One instruction set: its vectors, its dot products, and quicker forms of a few steps of the output stages."""
 
-    Packed B is int8, in panels of `tile_strips` strips of `strip_columns` columns; the last panel may have fewer
-    strips. A panel runs the whole depth, in the order that a tile reads it, which caches deliver fastest:
-
-        | strip 0's int32 column sums | strip 1's ... | step 0: strip 0 | strip 1 ... | step 1: strip 0 ...
-          64 bytes each                                 column 0: k0 k1 k2 k3 | column 1: k0 k1 k2 k3 ...
-                                                        `depth_group` values, for `depth_step` in all
-
-    Depth is padded with zeros to a multiple of `depth_step`. A is rows of bytes, unless `arrange` changes it.
-    """
-
-    name: str
     features: tuple[str, ...] = ()  # all that LLVM may use
     lanes = 4  # int32 lanes in a vector
-    tile_rows = 4
-    tile_strips = 2
-    tile_bundles = 2  # of a depthwise tile, each four vectors of sums
-    strip_columns = 4
-    depth_group = 4
-    depth_step = 4
-    row_group = 1  # a tile's height is a multiple of this
-    a_is_unsigned = True
-    arranges_a = False
+    registers = 16
+    a_is_unsigned = True  # in `dot_quads`
     pairs_interleave = True  # in the weights of `multiply_tap_pair`; or else the first tap's all come first
     dots_bytes = False  # whether `dot_quads` is one instruction
     masks_stores = False  # whether storing some of a vector's bytes is one instruction
-    sums_in_vectors = True  # so that the output stage can be fused into the tile
-    products_per_cycle = 4  # a rough figure, for deciding when threads pay
 
-    def is_usable(self, features: frozenset[str]) -> bool:
-        return features.issuperset(self.features)
+    def __repr__(self) -> str:
+        return type(self).__name__
 
     @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
-
-    @property
-    def tile_columns(self) -> int:
-        return self.tile_strips * self.strip_columns
-
-    def strip_bytes(self, depth: int) -> int:
-        """Each strip's share of its panel."""
-        return STRIP_HEADER_BYTES + round_up(round_up(depth, self.depth_step) * self.strip_columns, 64)
-
-    def step_at(self, panel: Value, strips: Value | int, strip: Value | int, k: Value) -> Value:
-        """Where a strip's step from depth `k` is, in a panel of that many `strips`."""
-        return (
-            panel
-            + k * (strips * self.strip_columns)
-            + (strips * STRIP_HEADER_BYTES + strip * self.depth_step * self.strip_columns)
-        )
-
-    def arranged_row_bytes(self, depth: int) -> int:
-        return round_up(depth, self.vector_bytes)
 
     def quad_order(self) -> list[int]:
         """Which of a vector's bytes each lane of `quads` holds: vector i has bytes 4i to 4i + 3 of every sixteen."""
@@ -96,46 +36,9 @@ class Isa:
         """The shuffle that undoes `quad_order`."""
         return sorted(range(self.vector_bytes), key=self.quad_order().__getitem__)
 
-    # The tile. `sums` is a flat list of vectors, row by row.
-
-    def begin_task(self, code: Function) -> None:
-        """Runs before a task's first tile."""
-
-    def end_task(self, code: Function) -> None:
-        """Runs after a task's last tile."""
-
-    def row_offsets(self, stride: Value, rows: int) -> list[Value]:
-        return [stride * row for row in range(rows)]
-
-    def load_sums(self, code: Function, start: Value, stride: Value, rows: int, columns: int) -> list[Value]:
-        """The tile's accumulators, in whatever order `step` likes, from rows of int32."""
-        vectors = range(0, 4 * columns, self.vector_bytes)
-        return [(start + stride * row + offset).load(I32 * self.lanes) for row in range(rows) for offset in vectors]
-
-    def step(self, code: Function, tile: Tile, sums: Sequence[Value]) -> list[Value]:
-        """The accumulators after `depth_step` more products each."""
-        weights = [strip.load(I8 * self.vector_bytes) for strip in tile.strips]
-        updated: list[Value] = []
-        for row in range(tile.rows):
-            activations = tile.row(row).load(I32).splat(self.lanes).view(I8)
-            for strip in weights:
-                updated.append(self.dot_quads(sums[len(updated)], activations, strip))
-        return updated
-
-    def sums_by_row(self, sums: Sequence[Value], rows: int) -> list[Sequence[Value]]:
-        """The accumulators as each row's vectors, left to right."""
-        width = len(sums) // rows
-        return [sums[row * width : (row + 1) * width] for row in range(rows)]
-
-    def store_sums(self, code: Function, sums: Sequence[Value], target: Value, rows: int, columns: int) -> None:
-        """Writes the accumulators as rows of int32, `tile_columns` apart."""
-        for row, vectors in enumerate(self.sums_by_row(sums, rows)):
-            for index, vector in enumerate(vectors):
-                (target + (4 * self.tile_columns * row + self.vector_bytes * index)).store(vector)
-
-    def arrange(self, rows: Sequence[Value]) -> Value:
-        """One vector of bytes from each of `row_group` rows of A, as `step` reads them."""
-        raise NotImplementedError
+    def in_register(self, offset: Value) -> Value:
+        """An offset that an inner loop should keep as it is, rather than work out again."""
+        return offset
 
     # Products
 
@@ -160,11 +63,6 @@ class Isa:
         pairs = [pair for half in interleave(taps, span=16) for pair in interleave([half, zero], span=16)]
         return [self.dot_pairs(*terms) for terms in zip(sums, _as_int16(pairs), _as_int16(weights), strict=True)]
 
-    def peak_step(self, code: Function, sums: Sequence[Value], operand: Value) -> tuple[list[Value], int]:
-        """The multiply instruction once on each of `sums`, with any values, and how many products that makes."""
-        updated = [self.dot_quads(total, total.view(I8), operand.view(I8)) for total in sums]
-        return updated, len(sums) * self.vector_bytes
-
     # Steps of the output stages, on one vector of int32 or float32
 
     def shift_left_saturating(self, x: Value, shift: Value) -> Value:
@@ -186,10 +84,19 @@ class Isa:
         moved = x.clip(-PAST_ANY_CODE, PAST_ANY_CODE) + magic
         return moved.view(I32) - x.code.value(magic, x.type).view(I32)
 
-    def narrow_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+    def saturate_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
         """Up to four vectors plus an int16 scalar, saturated to int8 and joined."""
         halves = concatenate(vectors).clip(-(2**15), 2**15 - 1).to(I16)
         return halves.intrinsic("sadd.sat", zero_point).clip(-128, 127).to(I8)
+
+    def sum_bytes(self, run: Value, length: Value) -> Value:
+        """The int32 sum of a run of bytes, signed as A is here. It reads up to a vector past the end."""
+        code, vector = run.code, I8 * self.vector_bytes
+        total, whole = code.variable(0, I32 * self.lanes), length & -self.vector_bytes
+        with code.loop(0, whole, self.vector_bytes) as offset:
+            total.set(self.dot_quads(total, (run + offset).load(vector), code.value(1, vector)))
+        wanted = code.constant(I8, range(self.vector_bytes)) < (length - whole).to(I8)
+        return self.dot_quads(total, (run + whole).load(vector), wanted.to(I8, signed=False)).reduce("add")
 
     def pause(self, code: Function) -> None:
         """Tells the core that this is a spin loop."""

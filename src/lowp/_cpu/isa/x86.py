@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowp._cpu.ir import I8, I16, I32, I64, Function, Value
 from lowp._cpu.isa.base import Isa
+from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value
 
 _CURRENT_ROUNDING = 4
 
 
 class X86(Isa):
-    def row_offsets(self, stride: Value, rows: int) -> list[Value]:
-        # Left alone, LLVM finds each row from the last, with a chain of adds in the inner loop.
-        offsets = super().row_offsets(stride, rows)
-        return [offsets[0], *(offset.opaque() for offset in offsets[1:])] if self.sums_in_vectors else offsets
+    def in_register(self, offset: Value) -> Value:
+        return offset.opaque()  # left alone, LLVM finds each row from the last, with a chain of adds
 
     def _intrinsic(self, name: str) -> str:
         return f"llvm.x86.avx512.{name}.512" if self.lanes == 16 else f"llvm.x86.avx2.{name}"
@@ -38,7 +36,7 @@ class X86(Isa):
         all_lanes = code.value(0, result), code.value(-1, I16), code.value(_CURRENT_ROUNDING, I32)
         return code.call(self._intrinsic("mask.cvtps2dq"), result, x, *all_lanes)
 
-    def narrow_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+    def saturate_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
         code = zero_point.code
         pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
         halves = [code.call(self._intrinsic("packssdw"), I16 * (2 * self.lanes), pair[0], pair[-1]) for pair in pairs]

@@ -1,0 +1,1 @@
+"""LLVM IR from Python, and compiling, loading and storing it. Nothing here knows an operator."""

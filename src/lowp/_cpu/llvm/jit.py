@@ -1,0 +1,149 @@
+"""From a generator to an address: generate, compile, cache, load. Any machine can do the first two for any other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import llvmlite.binding as llvm
+
+from lowp._cpu import host
+from lowp._cpu.llvm import cache as disk
+from lowp._cpu.llvm import cache_key
+from lowp._cpu.llvm.ir import Module
+from lowp._cpu.llvm.lock import LOCK, exclusive
+from lowp._exit import after_exit_handlers
+from lowp._float_mode import in_default_float_mode
+
+Generator = Callable[..., None]
+
+
+class Subject(Protocol):
+    """What a module is generated for: an instruction set, or a microkernel."""
+
+    @property
+    def features(self) -> tuple[str, ...]: ...
+
+    @property
+    def lanes(self) -> int: ...
+
+
+class Target(NamedTuple):
+    triple: str
+    tuning: str  # the CPU to schedule for; only the instruction set's own features are ever used
+
+
+class Unit:
+    """A loaded module: `unit["name"]` is a function's address. It is never freed, as threads may be inside it."""
+
+    def __init__(self, engine: Any, names: list[str]) -> None:
+        self._engine = engine
+        self._addresses: dict[str, int] = {name: engine.get_function_address(name) for name in names}
+
+    def __getitem__(self, name: str) -> int:
+        if name not in self._addresses:
+            raise LookupError(f"this module has no function of the signature {name}, but only {[*self._addresses]}")
+        return self._addresses[name]
+
+
+_units: dict[tuple[Hashable, ...], Unit] = {}
+_new_symbols: list[tuple[str, int]] = []
+
+# A child forked in the middle of a compile would inherit a lock that nobody can release.
+host.around_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+after_exit_handlers(LOCK.acquire)
+
+
+@cache
+def _native_target() -> Target:
+    host.check_executable_memory()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    return Target(host.triple(), host.cpu_name())
+
+
+def _machine(subject: Subject, target: Target) -> Any:
+    features = ",".join(f"+{name}" for name in subject.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+
+
+@in_default_float_mode
+def _optimized(
+    generator: Generator, subject: Subject, variant: tuple[Hashable, ...], target: Target
+) -> tuple[Any, Any]:
+    module = Module()
+    generator(module, subject, *variant)
+    width = 32 * subject.lanes
+    attributes = (
+        f'nounwind "tune-cpu"="{target.tuning}" "no-stack-arg-probe" '
+        f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    )
+    machine = _machine(subject, target)
+    # A context of its own keeps lowp's types apart from Numba's.
+    parsed = llvm.parse_assembly(module.text(attributes), llvm.create_context())
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    # The generators write their loops as they should run, so variables only need moving into registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return parsed, machine
+
+
+@exclusive
+def assembly(generator: Generator, subject: Subject, *variant: Hashable, target: Target | None = None) -> str:
+    """The assembly text of a module, for this machine or for any `target`."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module, machine = _optimized(generator, subject, variant, target or _native_target())
+    return machine.emit_assembly(module)
+
+
+def load(generator: Generator, subject: Subject, *variant: Hashable) -> Unit:
+    """The module that `generator(module, subject, *variant)` writes, ready to run."""
+    return _units.get((generator, subject, variant)) or _load_once(generator, subject, variant)
+
+
+@exclusive
+def _load_once(generator: Generator, subject: Subject, variant: tuple[Hashable, ...]) -> Unit:
+    identity = generator, subject, variant
+    if identity not in _units:
+        _units[identity] = _link(_object_code(generator, subject, variant), subject)
+    return _units[identity]
+
+
+def _object_code(generator: Generator, subject: Subject, variant: tuple[Hashable, ...]) -> bytes:
+    """A line that names the functions for other modules, then the object file."""
+    key = cache_key.key(generator, subject, variant)
+    code = disk.read(key) if key else None
+    if code is None:
+        module, machine = _optimized(generator, subject, variant, _native_target())
+        names = " ".join(
+            function.name for function in module.functions if function.name[0].isupper() and not function.is_declaration
+        )
+        code = names.encode() + b"\n" + machine.emit_object(module)
+        # The generator may have imported more of lowp, from files that have changed.
+        if key and key == cache_key.key(generator, subject, variant):
+            disk.write(key, code)
+    return code
+
+
+def _link(stored: bytes, subject: Subject) -> Unit:
+    names, _, code = stored.partition(b"\n")
+    while _new_symbols:
+        llvm.add_symbol(*_new_symbols.pop(0))
+    # An engine owns its target machine, so no two may share one.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(subject, _native_target()))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    unit = Unit(engine, names.decode().split())
+    engine.close = engine.detach  # so that not even interpreter exit frees the code
+    return unit
+
+
+def define_symbol(name: str, address: int) -> None:
+    """Lets the modules loaded from now on call an outside function by `name`."""
+    _new_symbols.append((name, address))

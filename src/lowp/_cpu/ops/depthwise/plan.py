@@ -1,0 +1,74 @@
+"""A depthwise convolution's blocks and threads, as pure functions of its sizes."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, threads_for
+from lowp._cpu.ops.depthwise.driver import element_bytes, tile_bundles
+from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.window import Window
+
+_RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
+_MOST_CHANNELS = 256
+_MOST_RING_ELEMENTS = 2 << 20
+_LEAST_FILL = 7 / 8  # of a bundle's vectors
+_STEPS_PER_STAGE, _CYCLES_PER_LINE = 4, 100  # rough costs
+
+
+class Plan(NamedTuple):
+    """Each task does a block of `lines` by `pixels` by `channels`."""
+
+    lines: int
+    pixels: int
+    channels: int
+    tasks: int
+    threads: int
+    cycles: int
+
+
+def bundle_pixels(isa: Isa, channels: int) -> int:
+    """The fewest pixels whose channels fill their vectors well."""
+    sizes = itertools.count(channels, channels)
+    return next(size for size in sizes if size >= _LEAST_FILL * round_up(size, isa.vector_bytes)) // channels
+
+
+def phases(window: Window) -> tuple[int, int]:
+    """How many there are, and each one's pixels beyond one for each output."""
+    return min(window.stride[1], window.extent(1, 1)), (window.extent(1, 1) - 1) // window.stride[1]
+
+
+def _most_channels(window: Window) -> int:
+    """How many fit in scratch, in a block one pixel wide."""
+    count, extra = phases(window)
+    return _MOST_RING_ELEMENTS // (window.extent(0, 1) * count * (1 + extra))
+
+
+def ring_fits(isa: Isa, window: Window, channels: int) -> bool:
+    """Whether the smallest ring of lines fits in scratch; with a vast dilation it may not."""
+    return _most_channels(window) >= max(channels if bundle_pixels(isa, channels) > 1 else 0, isa.vector_bytes)
+
+
+def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threads: int) -> Plan:
+    images, out_height, out_width, n = out_shape
+    bundle, ring_lines, (phase_count, extra) = bundle_pixels(isa, n), window.extent(0, 1), phases(window)
+    channels = n if bundle > 1 else min(even_part(n, min(_most_channels(window), _MOST_CHANNELS), isa.vector_bytes), n)
+
+    def pixels_within(elements: int) -> int:
+        return elements // (ring_lines * phase_count * channels) - extra
+
+    # The ring fits the level 1 cache, unless the pixels that neighbouring blocks share would then dominate.
+    unit, cached = tile_bundles(isa) * bundle, pixels_within(_RING_BYTES // element_bytes(group))
+    most = min(max(cached, 2 * extra, unit), pixels_within(_MOST_RING_ELEMENTS))
+    pixels = even_part(out_width, most, unit if unit <= most else 1)
+
+    steps = parts(window.size[0] * window.size[1], group)
+    line_cycles = pixels * channels * (steps + _STEPS_PER_STAGE) // (2 * isa.lanes) + _CYCLES_PER_LINE
+    columns = images * parts(out_width, pixels) * parts(n, channels)
+    cycles = columns * out_height * line_cycles
+    threads = threads_for(cycles, threads)
+    lines = even_part(out_height, CYCLES_PER_TASK // line_cycles, 1, parts(threads, max(columns, 1)))
+    tasks = columns * parts(out_height, lines)
+    return Plan(lines, pixels, channels, tasks, max(1, min(threads, tasks)), cycles)

@@ -1,0 +1,107 @@
+"""`Dense`'s rows of A: each row of floats is quantized by its own range, as DynamicQuantizeLinear does a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.kernels.copy import Matrix, Runs
+from lowp._cpu.llvm.ir import F32, F64, I16, I32, Module, Operand, Value
+from lowp._cpu.llvm.records import Integer, Pointer, Record
+from lowp._cpu.ops.epilogue import flip_shift, matrix
+from lowp._cpu.ops.product.readers import Reader, Reading, ReadRows
+from lowp._cpu.program import Array, Code, Scratch
+
+_SIGN, _INFINITY = -(2**31), 0x7F800000
+
+
+class _Floats(Record):
+    matrix: Matrix  # with contiguous rows
+    k: Integer
+    ragged_chunk: Pointer
+    row_zero: Pointer
+    row_scale: Pointer
+
+
+def _load_floats(source: Value, lanes: int, size: int) -> Value:
+    if size > 2:
+        return source.load((F32 if size == 4 else F64) * lanes).to(F32)
+    # Integer steps, since LLVM calls a library for float16 on CPUs without an instruction for it.
+    bits = source.load(I16 * lanes).to(I32)
+    magnitude = (bits & 0x7FFF) << 13
+    normal = magnitude + (magnitude >= 31 << 23).select(bits.code.value(224 << 23, bits.type), 112 << 23)
+    subnormal = ((bits & 0x3FF).to(F32) * 2.0**-24).view(I32)
+    return ((magnitude < 1 << 23).select(subnormal, normal) | bits & _SIGN).view(F32)
+
+
+@contextmanager
+def _chunks(
+    isa: Isa, job: _Floats, row: Value, start: Operand, length: Value, size: int
+) -> Iterator[tuple[Value, list[Value]]]:
+    """A loop over four vectors of a row at a time. The last is filled out with zeros, which every range includes."""
+    code, width, spare = row.code, 4 * isa.lanes, job.ragged_chunk
+    with code.loop(0, length, width) as offset:
+        source, ragged = row + (offset + start) * size, length - offset < width
+        with code.when(ragged):
+            spare.store(code.value(0, I16 * (width * size // 2)))
+            job.matrix.copy.runs(Runs(spare, 0), Runs(source, 0), count=1, length=(length - offset) * size)
+        source = ragged.select(spare, source)
+        yield offset, [_load_floats(source + index * isa.lanes * size, isa.lanes, size) for index in range(4)]
+
+
+def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value, Value]:
+    """The row's scale, which is NaN unless the row is finite, and its zero point as uint8."""
+    code = row.code
+    # As bits, the largest signed is the greatest float, the largest unsigned the least, and NaN beats both.
+    greatest, least = code.variable(0, I32 * isa.lanes), code.variable(_SIGN, I32 * isa.lanes)
+    with _chunks(isa, job, row, 0, job.k, size) as (_, vectors):
+        for vector in vectors:
+            greatest.set(greatest.max(vector.view(I32)))
+            least.set(least.intrinsic("umax", vector.view(I32)))
+    above_bits, below_bits = greatest.reduce("smax"), least.reduce("umax") & ~_SIGN
+    above, below = above_bits.view(F32), below_bits.view(F32)
+    scale = (above + below) / 255
+    scale = (scale == math.inf).select(((above.to(F64) + below.to(F64)) / 255).to(F32), scale)
+    scale = (scale == 0).select(1, scale)
+    zero_point = isa.round_to_integer((below / scale).splat(isa.lanes))[0].clip(0, 255)
+    return (above_bits.max(below_bits) < _INFINITY).select(scale, math.nan), zero_point
+
+
+def float_rows(module: Module, isa: Isa, size: int) -> None:
+    """For floats of `size` bytes."""
+    read = ReadRows.define(module)
+    code, job = read.code, _Floats.at(read.source)
+    with code.loop(0, read.rows) as index:
+        row = job.matrix.data + read.offset + (read.first_row + index) * job.matrix.row_stride
+        scale_slot, zero_slot = job.row_scale + F32.size * index, job.row_zero + I32.size * index
+        with code.when(read.first_k == 0):
+            scale, zero_point = _choose_scale(isa, job, row, size)
+            scale_slot.store(scale)
+            zero_slot.store(zero_point)
+        scale, signed_zero = scale_slot.load(F32), (zero_slot.load(I32) - 128).to(I16)
+        target = read.target + index * read.target_stride
+        with _chunks(isa, job, row, read.first_k, read.depth, size) as (offset, vectors):
+            codes = isa.saturate_to_bytes([isa.round_to_integer(vector / scale) for vector in vectors], signed_zero)
+            (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
+
+
+def float_reader(isa: Isa, x: Array, row_stride: int) -> Reader:
+    size = x.layout.dtype.itemsize
+
+    def read(rows: int) -> Reading:
+        row_zero, row_scale = Scratch(I32.size * rows), Scratch(F32.size * rows)
+        plane = _Floats(
+            matrix=matrix(isa, x.start, row_stride, size),
+            k=x.layout.shape[-1],
+            ragged_chunk=Scratch(4 * isa.lanes * size),
+            row_zero=row_zero,
+            row_scale=row_scale,
+        )
+        shift = flip_shift(np.dtype(np.uint8), isa.a_is_unsigned)
+        return Reading(Code(float_rows, isa, (size,)), [plane], shift, row_zero, row_scale)
+
+    return read

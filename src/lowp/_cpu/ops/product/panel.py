@@ -1,0 +1,213 @@
+"""One panel of B against a block of rows, from start values to stored results, in 32 bits.
+
+The terms may wrap: the plan comes here only if the true sum fits, and then the wrapped one equals it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowp._cpu.kernels.base import Microkernel, Multiply, tiles
+from lowp._cpu.kernels.copy import Matrix, Runs
+from lowp._cpu.kernels.registers import RegisterTile
+from lowp._cpu.llvm.ir import I16, I32, Module, Operand, Value
+from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
+from lowp._cpu.ops.epilogue import Block, Terms
+from lowp._cpu.ops.stage import StageCode, StageKind
+from lowp._cpu.program import Code, Scratch
+
+_VECTORS_PER_STAGE = 4
+
+
+class PanelWork(Record):
+    terms: Terms
+    out: Matrix
+    multiply: Multiply
+    row_sums: Pointer
+    start: Pointer  # one row of start values, for the block's first zero point
+    centred_sums: Pointer  # each column's sum less k times its zero point
+    row_starts: Pointer  # a tile's start values, where they differ from row to row
+    sums: Pointer
+    results: Pointer  # that cannot go straight to `out`
+
+    @classmethod
+    def of(cls, micro: Microkernel, kind: StageKind, terms: Terms, out: Matrix, row_sums: Scratch) -> PanelWork:
+        return cls(
+            terms=terms,
+            out=out,
+            multiply=Code(tiles, micro),
+            row_sums=row_sums,
+            start=Scratch(micro.sums_stride),
+            centred_sums=Scratch(micro.sums_stride),
+            row_starts=Scratch(micro.tile_rows * micro.sums_stride),
+            sums=Scratch(micro.sums_bytes),
+            results=Scratch(micro.tile_rows * micro.tile_columns * kind.result_bytes),
+        )
+
+
+class FusedTiles(Signature):
+    """A panel's tiles of full height, whose sums go from registers through the stage."""
+
+    work: PanelWork
+    block: Block
+    a: Pointer
+    a_stride: Integer
+    panel: Pointer
+    column: Integer  # within the block
+    columns: Integer
+
+
+class Seed(FusedTiles):
+    """Writes one tile's `row_starts`."""
+
+    row: Integer
+    rows: Integer
+
+
+class Panel(FusedTiles):
+    narrow_tiles: FusedTiles  # null if they are not worth compiling
+
+
+class _Panel:
+    """What all of this module's functions do with their arguments."""
+
+    def __init__(self, function: FusedTiles, micro: Microkernel, kind: StageKind) -> None:
+        self.code, self.isa, self.kind = function.code, micro.isa, kind
+        self.arguments = {name: function.arguments[name] for name in FusedTiles.parameters}
+        self.work, self.block, self.columns = function.work, function.block, function.columns
+        self.terms, self.out = self.work.terms, self.work.out
+        self.column = self.block.column + function.column
+        self.corner = self.block.out + function.column * self.out.column_stride
+        self.strips = self.columns.parts(micro.strip_columns)
+        self.depth = self.terms.k.round_up(micro.depth_step)
+        self.sums_stride, self.results_stride = micro.sums_stride, micro.tile_columns * kind.result_bytes
+        self.stage = StageCode(self.isa, kind, self.terms.stage, self.block.first_column + self.column)
+        self.rows_differ = (self.terms.needs_row_sums | self.terms.row_zero.stride) != 0
+
+    def start_values(self, seed: Seed, row: Value, rows: Operand) -> Runs:
+        with self.code.when(self.rows_differ):
+            seed(**self.arguments, row=row, rows=rows)
+        start = self.rows_differ.select(self.work.row_starts, self.work.start)
+        return Runs(start, self.rows_differ.select(self.sums_stride, 0))
+
+    def destination(self, row: Value, width: Operand, masked: bool = False) -> tuple[Value, Runs]:
+        """Whether results `width` wide can go straight to `out`, and where they go."""
+        direct = ((self.columns == width) | masked) & (self.out.column_stride == self.kind.result_bytes)
+        target = direct.select(self.corner + row * self.out.row_stride, self.work.results)
+        return direct, Runs(target, direct.select(self.out.row_stride, self.results_stride))
+
+    def store(
+        self, sums: Sequence[Sequence[Value]], row: Value, first: int, target: Runs, masked: bool = False
+    ) -> None:
+        """Writes the results for rows of up to four vectors, from the block's `row` and the panel's column `first`."""
+        columns = range(first, first + len(sums[0]) * self.isa.lanes)
+        scales = [self.block.row_scale_at(self.terms, row + index) for index in range(len(sums))]
+        for index, results in enumerate(self.stage.apply(sums, columns[:: self.isa.lanes], scales)):
+            place = target.start + target.stride * index + first * self.kind.result_bytes
+            if masked:
+                place.store_where(results, self.code.constant(I16, columns) < self.columns.to(I16))
+            else:
+                place.store(results)
+
+    def deliver(self, direct: Value, row: Value, rows: Operand) -> None:
+        with self.code.when(~direct):
+            corner, results = self.corner + row * self.out.row_stride, Runs(self.work.results, self.results_stride)
+            self.out.scatter(corner, results, rows, self.columns, self.kind.result_bytes)
+
+
+def _define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
+    seed = Seed.define(module, "seed")
+    code, panel, vector = seed.code, _Panel(seed, micro, kind), I32 * micro.lanes
+    work, block, terms = panel.work, panel.block, panel.terms
+    offsets = range(0, micro.tile_columns, micro.lanes)
+    starts = [(work.start + I32.size * offset).load(vector) for offset in offsets]
+    centred = [(work.centred_sums + I32.size * offset).load(vector) for offset in offsets]
+    b_zeros = [block.b_zero(terms, panel.column + offset, micro.lanes) for offset in offsets]
+    first_zero = block.a_zero(terms, 0)
+    with code.loop(0, seed.rows) as row:
+        values = [code.variable(start) for start in starts]
+        with code.when(terms.row_zero.stride != 0):
+            difference = block.a_zero(terms, seed.row + row) - first_zero
+            for value, sums in zip(values, centred, strict=True):
+                value.set(value - sums * difference)
+        with code.when(terms.needs_row_sums != 0):
+            row_sum = (work.row_sums + I32.size * (seed.row + row)).load(I32)
+            for value, b_zero in zip(values, b_zeros, strict=True):
+                value.set(value - b_zero * row_sum)
+        for offset, value in zip(offsets, values, strict=True):
+            (work.row_starts + row * panel.sums_stride + I32.size * offset).store(value)
+    return seed
+
+
+def _define_fused(
+    module: Module, micro: RegisterTile, kind: StageKind, seed: Seed, strips: int, masked: bool = False
+) -> FusedTiles:
+    height, width = micro.tile_rows, strips * micro.strip_columns
+    function = FusedTiles.define(module, f"fused_{height}x{width}")
+    panel = _Panel(function, micro, kind)
+    with function.code.loop(0, function.block.rows - (height - 1), height) as row:
+        a = Runs(function.a + row * function.a_stride, function.a_stride)
+        sums = micro.multiply(panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips)
+        direct, target = panel.destination(row, width, masked)
+        panel.store(sums, row, 0, target, masked)
+        panel.deliver(direct, row, height)
+    return function
+
+
+def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind) -> None:
+    """Fused tiles for a last panel that has fewer columns than the others."""
+    seed, choose = _define_seed(module, micro, kind), FusedTiles.define(module)
+    for strips in range(1, micro.tile_strips + 1):
+        with choose.code.when(choose.columns.parts(micro.strip_columns) == strips):
+            _define_fused(module, micro, kind, seed, strips, micro.isa.masks_stores)(**choose.arguments)
+
+
+def _write_start(function: Panel, panel: _Panel, micro: Microkernel) -> None:
+    work, block, terms, width = panel.work, panel.block, panel.terms, micro.strip_columns
+    with function.code.loop(0, panel.strips) as strip:
+        offset = strip * width
+        column_sums = micro.column_sums_at(function.panel, strip).load(I32 * width)
+        centred = column_sums - block.b_zero(terms, panel.column + offset, width) * terms.k.to(I32)
+        bias = block.bias(terms, panel.column + offset, width).to(I32)
+        (work.centred_sums + I32.size * offset).store(centred)
+        (work.start + I32.size * offset).store(bias - centred * block.a_zero(terms, 0))
+
+
+def _edge_tile(function: Panel, panel: _Panel, micro: Microkernel, seed: Seed, row: Value) -> None:
+    """A tile whose sums go through scratch."""
+    code, work, rows = function.code, panel.work, (function.block.rows - row).min(micro.tile_rows)
+    start = panel.start_values(seed, row, rows)
+    work.multiply(
+        start=start.start,
+        start_stride=start.stride,
+        a=function.a + row * function.a_stride,
+        a_stride=function.a_stride,
+        panel=function.panel,
+        depth=panel.depth,
+        sums=work.sums,
+        rows=rows,
+        strips=panel.strips,
+    )
+    group = min(_VECTORS_PER_STAGE * micro.lanes, micro.tile_columns)
+    direct, target = panel.destination(row, panel.columns.round_up(group))
+    for first in range(0, micro.tile_columns, group):
+        with code.when(panel.columns > first), code.loop(0, rows) as index:
+            line, offsets = work.sums + index * panel.sums_stride, range(first, first + group, micro.lanes)
+            sums = [(line + I32.size * offset).load(I32 * micro.lanes) for offset in offsets]
+            panel.store([sums], row + index, first, Runs(target.start + index * target.stride, 0))
+    panel.deliver(direct, row, rows)
+
+
+def panels(module: Module, micro: Microkernel, kind: StageKind) -> None:
+    seed, function = _define_seed(module, micro, kind), Panel.define(module)
+    code, panel, rows = function.code, _Panel(function, micro, kind), function.block.rows
+    _write_start(function, panel, micro)
+    done = code.variable(0)
+    if isinstance(micro, RegisterTile):
+        full = code.value(_define_fused(module, micro, kind, seed, micro.tile_strips).code)
+        narrow = (panel.columns < micro.tile_columns) & (function.narrow_tiles.pointer != 0)
+        with code.when((narrow | (panel.strips == micro.tile_strips)) & (rows >= micro.tile_rows)):
+            FusedTiles.at(narrow.select(function.narrow_tiles.pointer, full))(**panel.arguments)
+            done.set(rows - rows % micro.tile_rows)
+    with code.loop(done.get(), rows, micro.tile_rows) as row:
+        _edge_tile(function, panel, micro, seed, row)

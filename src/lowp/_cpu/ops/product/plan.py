@@ -1,0 +1,107 @@
+"""A product's blocks and threads, as pure functions of its sizes. The numbers are reasoned, and checked on Zen 5."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lowp._cpu.kernels.base import Microkernel
+from lowp._cpu.kernels.packing import CHUNK_DEPTH
+from lowp._cpu.llvm.ir import I64
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, CYCLES_PER_THREAD, Blocks, threads_for
+from lowp._cpu.program import Machine
+from lowp._cpu.sizes import even_part, parts, round_up, row_stride
+
+MAX_SLICE_DEPTH = 8192  # its raw sums fit int32, and a panel of it fits a level 2 cache
+_TASKS_PER_THREAD = 8  # so that a quick thread can relieve a slow one
+_MOST_PACKED_B_BYTES = 2 << 20
+_SHARE_OF_L2_FOR_B_USED_ONCE = 8
+_MOST_TOTALS_BYTES = 1 << 20
+_LEAST_ROWS_PER_THREAD = 8
+_TALL = 4  # with this many times more rows than columns, each thread gets two blocks
+_WORTHWHILE_BALANCE = 0.95
+
+# What a cycle does, beside multiplying
+_WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
+_CYCLES_PER_MATRIX, _CYCLES_PER_STREAMED_ROW = 100, 32
+
+_MOST_STREAMED_ROWS = 4
+_STREAMED_A_BYTES, _STREAMED_SUMS = 16384, 4096  # both stay in the level 1 cache
+
+
+class Shape(NamedTuple):
+    matrices: int
+    m: int
+    k: int
+    n: int
+    packs_b: bool
+    wide: bool
+    planes: int = 1
+
+
+def slice_depth(k: int) -> int:
+    return even_part(k, MAX_SLICE_DEPTH, CHUNK_DEPTH) if k > MAX_SLICE_DEPTH else max(k, 1)
+
+
+def _cycles(micro: Microkernel, shape: Shape) -> int:
+    rows, weights = round_up(shape.m * shape.planes, micro.row_group), shape.k * round_up(shape.n, micro.strip_columns)
+    multiplying = rows * weights // micro.products_per_cycle
+    moving = weights // (_WEIGHTS_PACKED if shape.packs_b else _WEIGHTS_READ)
+    moving += shape.m * shape.n // _RESULTS_STORED + rows * shape.k // _VALUES_COPIED
+    return shape.matrices * (multiplying + moving + _CYCLES_PER_MATRIX)
+
+
+def _busiest_share(size: int, unit: int, threads: int) -> float:
+    """The most that one thread does, when `size` is dealt out in whole units."""
+    return min(parts(parts(size, unit), threads) * unit / max(size, 1), 1)
+
+
+def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
+    m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_step)
+    cycles = _cycles(micro, shape)
+    threads = threads_for(cycles, machine.threads)
+    sharing = parts(threads, max(shape.matrices, 1))  # threads on one matrix
+    most_rows, row_unit = (max(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))
+
+    # Threads split whichever operand is larger, and each reads all of the other.
+    by_rows = m > most_rows or m > n
+    if not shape.packs_b and m >= _LEAST_ROWS_PER_THREAD * sharing:  # or rows, if B's few panels would leave one idle
+        by_columns = _busiest_share(n, micro.tile_columns, sharing)
+        by_rows |= _busiest_share(m, row_unit, sharing) < _WORTHWHILE_BALANCE * by_columns
+    row_shares = 2 * sharing if sharing > 1 and m > _TALL * n else sharing
+    rows = even_part(m, most_rows, row_unit, row_shares if by_rows else 1)
+    row_blocks = max(parts(m, rows), 1)
+
+    most_columns = [CYCLES_PER_TASK * micro.products_per_cycle // (max(rows, _LEAST_ROWS_PER_THREAD) * depth)]
+    if shape.packs_b:
+        used_once = row_blocks == 1 and not shape.wide  # so each panel may as well be found in the cache
+        room = machine.l2_bytes // _SHARE_OF_L2_FOR_B_USED_ONCE if used_once else _MOST_PACKED_B_BYTES
+        most_columns.append(room * micro.strip_columns // micro.strip_bytes(depth))
+    if shape.wide:
+        most_columns.append(_MOST_TOTALS_BYTES // (I64.size * rows))
+    if threads > 1 and not (shape.packs_b and by_rows):
+        tasks = max(min(_TASKS_PER_THREAD * threads, cycles // CYCLES_PER_THREAD), threads)
+        column_blocks = parts(tasks, shape.matrices * row_blocks)
+        most_columns.append(round_up(parts(n, column_blocks), micro.tile_columns))
+    columns = even_part(n, min(most_columns), micro.tile_columns, 1 if by_rows else sharing)
+    return Blocks(shape.matrices, m, n, rows, columns, cycles, threads, row_unit, columns_outer=shape.packs_b)
+
+
+def suits_streaming(micro: Microkernel, shape: Shape, transposed: bool) -> bool:
+    """Whether an unprepared B, contiguous along its columns if `transposed` or else its rows, is best left unpacked."""
+    if transposed:
+        return shape.k >= micro.isa.vector_bytes and min(shape.m, shape.n) <= _MOST_STREAMED_ROWS
+    return shape.n >= micro.isa.vector_bytes and shape.m <= _MOST_STREAMED_ROWS
+
+
+def plan_stream(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
+    m, n, width = shape.m, shape.n, micro.isa.vector_bytes
+    passes = m * shape.planes + 1  # over B; one is for its column sums
+    multiplying = passes * shape.k * max(n, _MOST_STREAMED_ROWS) // (2 * width)
+    cycles = shape.matrices * (multiplying + m * (n + _CYCLES_PER_STREAMED_ROW) + _CYCLES_PER_MATRIX)
+    threads = threads_for(cycles, machine.threads)
+    sharing = parts(threads, max(shape.matrices, 1))
+    most_rows = max(_STREAMED_A_BYTES // (shape.planes * row_stride(slice_depth(shape.k))), _MOST_STREAMED_ROWS)
+    rows = even_part(m, most_rows, 1, sharing if m > n else 1)
+    # Long runs of B's rows suit the prefetcher.
+    columns = even_part(n, _STREAMED_SUMS // (rows * shape.planes + 1), width, 1 if m > n else sharing)
+    return Blocks(shape.matrices, m, n, rows, columns, cycles, threads)

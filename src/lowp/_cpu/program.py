@@ -1,0 +1,168 @@
+"""A planned operation as plain data: buffers, and the dispatches that work on them, in order.
+
+Nothing here is an address or loaded code. `python/bind.py` supplies those, so a program can be made, measured and
+joined to others on any machine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowp._cpu.layout import Layout
+from lowp._cpu.llvm.ir import BOOL
+from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
+
+
+class Late:
+    """An address or integer that is not known while planning. A record's field may hold one, plus an offset."""
+
+    __slots__ = ()
+
+    def __add__(self, offset: int) -> Moved:
+        return Moved(self, offset)
+
+
+class Moved(Late):
+    __slots__ = ("base", "offset")
+
+    def __init__(self, base: Late, offset: int) -> None:
+        self.base, self.offset = base, offset
+
+    def __add__(self, offset: int) -> Moved:
+        return Moved(self.base, self.offset + offset)
+
+
+class Argument(Late):
+    """An array that each call passes. One with no `layout` is lowp's own, and is taken on trust."""
+
+    __slots__ = ("layout",)
+
+    def __init__(self, layout: Layout | None = None) -> None:
+        self.layout = layout
+
+
+class Number(Late):
+    """An integer that each call passes, from `low` to `high`."""
+
+    __slots__ = ("high", "low")
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low, self.high = low, high
+
+
+class Constant(Late):
+    """An array that the program keeps, and never writes."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+class Temporary(Late):
+    """Memory that all threads share, from the first dispatch that names it to the last."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Scratch(Late):
+    """Memory that each thread has to itself for one dispatch. It has not a byte to spare."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Array(NamedTuple):
+    """Where an operand's first element is, and how the others lie."""
+
+    start: Late
+    layout: Layout
+
+    @classmethod
+    def argument(cls, layout: Layout) -> Array:
+        return cls(Argument(layout), layout)
+
+    @classmethod
+    def constant(cls, values: np.ndarray) -> Array:
+        return cls(Constant(values), Layout.of(values))
+
+    def viewed(self, layout: Layout) -> Array:
+        return Array(self.start, layout)
+
+
+class Code(NamedTuple):
+    """The module that `generator(module, subject, *variant)` writes. A record's field picks a function from it."""
+
+    generator: Callable[..., None]
+    subject: Any  # an instruction set or a microkernel
+    variant: tuple[Hashable, ...] = ()
+
+
+class Machine(NamedTuple):
+    """What a plan may use."""
+
+    threads: int
+    l2_bytes: int
+
+
+class Poll(Signature, returns=BOOL):
+    """Whether to give up, because of Ctrl-C or another thread's overflow."""
+
+    worker: Pointer
+
+
+class Worker(Record):
+    """What a task can ask of the thread that runs it."""
+
+    poll: Poll
+    stop: Pointer  # a word that all threads share: 0, or why the call must end
+
+
+OVERFLOWED = 1  # the only reason to stop that a task gives
+
+
+class Task(Signature):
+    """One of a dispatch's independent pieces. A subclass says which record `job` is; each thread has its own copy."""
+
+    job: Pointer
+    worker: Worker
+    index: Integer
+
+    def leave_if_stopped(self) -> None:
+        with self.code.when(self.worker.poll(worker=self.worker.pointer)):
+            self.code.leave()
+
+
+def report_overflow(worker: Worker) -> None:
+    worker.stop.atomic_replace(0, OVERFLOWED)
+
+
+class Dispatch(NamedTuple):
+    code: Code
+    signature: type[Task]
+    job: Record
+    tasks: int
+    threads: int  # no more than the tasks, or 1
+    cycles: int  # a rough estimate of the whole, on one thread
+    polls_per_task: int = 1  # the one at its end included
+
+
+class Program(NamedTuple):
+    """With `rows`, the result and the first input are planned as matrices of `rows.high` rows.
+
+    A call may then give any number in that range, spread over any leading axes that keep them evenly spaced.
+    """
+
+    result: Late  # an Argument
+    inputs: Sequence[Late]  # each an Argument or a Number
+    dispatches: Sequence[Dispatch]
+    rows: Number | None = None
+    overflow_message: str | None = None  # if a task may report an overflow

@@ -1,0 +1,1 @@
+"""Running a program: its memory, the loop over its dispatches, and the threads that share each one."""
