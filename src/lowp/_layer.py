@@ -55,7 +55,7 @@ class Layer(Prepared):
         if row_scale is None and (result := self._product.late.repeat(out, a_zero_point, stage, a)) is not None:
             return result
         a = as_array("a", a)
-        return self._product.late.run(self._check(a, out, a_zero_point, stage, row_scale), out, a)
+        return self._product.late.run(self._check(a, out, a_zero_point, stage, row_scale), out, a, row_scale=row_scale)
 
     def _run(self, a: np.ndarray, out: Any) -> np.ndarray:
         if (result := self._calls.repeat(out, a)) is not None:

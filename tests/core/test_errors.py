@@ -179,8 +179,8 @@ def test_scales(stage, error, bad):
 @pytest.mark.parametrize(
     ("stage", "good", "bad"),
     [
-        (FloatScale, {"scale": 1}, {"zero_point": 128}),
-        (FloatScale, {"scale": 1, "dtype": np.uint8}, {"zero_point": -1}),
+        (FloatScale, {"scale": 1}, {"zero_point": 2**15}),
+        (FloatScale, {"scale": 1, "dtype": np.uint8}, {"zero_point": -(2**15) - 1}),
         (FixedPoint, {"multiplier": 1, "right_shift": 0}, {"zero_point": [1, 2]}),
         (IntegerScale, {"multiplier": 1}, {"right_shift": -1}),
         (IntegerScale, {"multiplier": 1, "right_shift": 0}, {"offset": 2**31}),

@@ -8,10 +8,11 @@ import sys
 import pytest
 from child import in_child
 
-from lowp._cpu import cache, host
+from lowp._cpu import host
+from lowp._cpu.llvm import cache
 
 if sys.platform == "win32":
-    from lowp._cpu import windows
+    from lowp._cpu.host import windows
 else:
     pytestmark = pytest.mark.skip(reason="needs Windows")
 

@@ -132,7 +132,7 @@ OVERFLOWED = 1  # the only reason to stop that a task gives
 class Task(Signature):
     """One of a dispatch's independent pieces. A subclass says which record `job` is; each thread has its own copy."""
 
-    job: Pointer
+    job: Any
     worker: Worker
     index: Integer
 

@@ -47,7 +47,7 @@ class Unit:
         return self._addresses[name]
 
 
-_units: dict[tuple[Hashable, ...], Unit] = {}
+_units: dict[tuple[Generator, Subject, tuple[Hashable, ...]], Unit] = {}
 _new_symbols: list[tuple[str, int]] = []
 
 # A child forked in the middle of a compile would inherit a lock that nobody can release.

@@ -17,7 +17,7 @@ Kind: TypeAlias = "Type | type[Record] | type[Signature]"
 
 
 def _declared(cls: type) -> dict[str, Any]:
-    scope = vars(sys.modules[cls.__module__]) | {"Integer": I64, "Pointer": PTR}
+    scope = vars(sys.modules[cls.__module__]) | {"Integer": I64, "Pointer": PTR, "Any": PTR}
     return {name: scope[text] for name, text in inspect.get_annotations(cls).items()}
 
 
@@ -92,7 +92,7 @@ class Record:
             value = values[name]
             if not field.is_record:
                 words.append(value)
-            elif type(value) is field.kind:
+            elif isinstance(value, Record) and type(value) is field.kind:
                 words += value.words
             else:
                 raise TypeError(f"{type(self).__name__}'s {name} must be a record of its own type, not {value!r}")

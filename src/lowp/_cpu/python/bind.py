@@ -50,6 +50,7 @@ def _builtin_maker() -> Callable[[tuple[Any, ...]], Call]:
 def _expected(argument: Late, rows: Number | None) -> list[int]:
     assert isinstance(argument, Argument | Number)
     layout, bounds = (None, argument) if isinstance(argument, Number) else (argument.layout, rows)
+    shape: tuple[int, ...]
     if layout is None:
         form, shape, dtype = entry.NUMBER if bounds is argument else entry.TRUSTED, (), np.dtype(np.int8)
     else:

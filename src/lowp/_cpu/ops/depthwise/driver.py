@@ -219,9 +219,10 @@ def _define_multiply_line(module: Module, isa: Isa, kind: StageKind, group: int,
             rows = [[total.get() for total in sums] for sums in tile]
             if wide:
                 rows = [[x.to(start_type * 0) + y for x, y in zip(sums, start_values(), strict=True)] for sums in rows]
-            for sums, place in zip(rows, places, strict=True) if wide and not adds_as_float(kind) else ():
-                wanted = code.constant(I32, order) < (bundled - first).min(line.size - place).to(I32)
-                overflowed.set(overflowed | concatenate([stage.refuses(vector) for vector in sums]) & wanted)
+            if wide and not adds_as_float(kind):
+                for totals, place in zip(rows, places, strict=True):
+                    wanted = code.constant(I32, order) < (bundled - first).min(line.size - place).to(I32)
+                    overflowed.set(overflowed | concatenate([stage.refuses(vector) for vector in totals]) & wanted)
             row_scales = [job.stage + StageParcel.offset("row_scale")] * len(rows)
             for row, place in zip(stage.apply(rows, lanes, row_scales), places, strict=True):
                 (job.results + place * kind.result_bytes).store(row.shuffle(natural_order))
