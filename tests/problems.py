@@ -40,12 +40,15 @@ def _some_of(draw, batch):
     return tuple(1 if draw.chance(0.25) else length for length in batch[draw.choice((0, 0, 1, 2)) :])
 
 
-def _operands(draw, sizes, batched, eight_bit=False):
+def _batch(draw, sizes):
+    return tuple(draw.size(3) for _ in range(draw.randint(1, 3))) if not sizes and draw.chance(0.25) else ()
+
+
+def _operands(draw, sizes, batch, eight_bit=False):
     m, k, n = sizes
-    batch = tuple(draw.size(3) for _ in range(draw.randint(1, 3))) if batched else ()
     a = (draw.operand if eight_bit else draw.activations)((*_some_of(draw, batch), m, k))
     b = draw.operand((*_some_of(draw, batch), k, n))
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if batched else ()
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     row_shapes = (m,), (*_some_of(draw, batch), m, 1), (*batch, 1, 1)
     terms = {
         "a_zero_point": draw.zero_point(a.dtype, row_shapes),
@@ -64,9 +67,9 @@ def _sizes(draw):
     return [draw.size(size) for size in most]
 
 
-def product(draw, sizes=None, prepared=None):
+def product(draw, sizes=None, prepared=None, batch=None):
     """`matmul`, or a prepared layer; of any shapes, unless `sizes` gives (M, K, N)."""
-    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), batched=not sizes and draw.chance(0.25))
+    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), batch or _batch(draw, sizes))
     prepared = draw.chance(0.4) if prepared is None else prepared
     prepared = prepared and b.ndim == 2 and np.ndim(terms["b_zero_point"]) < 3
     imagined = ()
@@ -83,9 +86,22 @@ def product(draw, sizes=None, prepared=None):
     _compare(draw, run, lambda: oracle.staged(acc, stage).squeeze(imagined), acc.squeeze(imagined).shape, stage.dtype)
 
 
+def many_small(draw):
+    product(
+        draw,
+        (draw.randint(1, 4), draw.size(20), draw.randint(1, 4)),
+        False,
+        (draw.randint(1, 2), draw.randint(16, 150)),
+    )
+
+
+def by_vectors(draw):
+    product(draw, (1 + draw.size(150), draw.size(150), 1), False, draw.choice(((), (1,), (5,), (2, 3))))
+
+
 def steps(draw, sizes=None):
     """`row_sums`, `column_sums` and `requantize`, around a raw product from elsewhere."""
-    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), not sizes and draw.chance(0.25), eight_bit=True)
+    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), _batch(draw, sizes), eight_bit=True)
     dtype = draw.choice((np.int32, np.int64))
     sums = {"row_sums": lowp.row_sums(a, dtype=dtype), "column_sums": lowp.column_sums(b, dtype=dtype)}
     oracle.assert_same(sums["row_sums"], a.sum(-1, dtype))
@@ -122,18 +138,33 @@ def _geometry(draw):
 def convolution(draw, channels=None):
     """`channels` are the groups, and each one's inputs and outputs."""
     groups, inputs, outputs = channels or draw.choice(
-        ((1, draw.size(20), draw.size(70)), (draw.randint(2, 4), draw.size(9), draw.size(20)))
+        ((1, draw.size(20), draw.size(70)), (draw.choice((2, 3, 4, 12)), draw.size(9), draw.size(20)))
     )
     window, image, options = _geometry(draw)
-    n = groups * outputs
     x = draw.activations((draw.size(2), *image, groups * inputs))
-    w = draw.operand((n, *window, inputs))
-    options |= {"groups": groups, "bias": draw.bias(n, x.dtype)}
+    _convolve(draw, x, draw.operand((groups * outputs, *window, inputs)), options | {"groups": groups})
+
+
+def winograd(draw, outputs=None):
+    """What may suit Winograd's algorithm."""
+    channels, (top, bottom, left, right) = 32 + draw.size(40), (draw.randint(0, 2) for _ in range(4))
+    image = max(3 - top - bottom, 1) + draw.size(9), max(3 - left - right, 1) + draw.size(9)
+    whole = draw.eight_bit((draw.randint(1, 2), *image, channels + draw.choice((0, 0, 5))))[..., :channels]
+    x, _ = with_strides(whole, whole.strides, draw.allocate)
+    w = draw.operand((outputs or 1 + draw.size(80), 3, 3, channels))
+    _convolve(draw, x, w, {"padding": ((top, bottom), (left, right))})
+
+
+def _convolve(draw, x, w, options):
+    n = len(w)
+    options |= {"bias": draw.bias(n, x.dtype)}
     options |= {"x_zero_point": draw.zero_point(x.dtype), "w_zero_point": draw.zero_point(w.dtype, [(n,)])}
     acc = oracle.conv2d(x, w, **options, output=lowp.Accumulator(np.int64))
-    stage = draw.stage(acc)
+    stage, prepared = draw.stage(acc), draw.chance(0.8)
 
     def run(out):
+        if prepared:
+            return lowp.prepare_conv2d(w, **options, output=stage)(x, out)
         return lowp.conv2d(x, w, **options, output=stage, out=out)
 
     _compare(draw, run, lambda: oracle.staged(acc, stage), acc.shape, stage.dtype)
@@ -156,4 +187,4 @@ def dense(draw, sizes=None):
     oracle.assert_same(lowp.Dense(w, bias)(x), oracle.dense(x, w, bias))
 
 
-KINDS = (product, steps, convolution, depthwise, dense)
+KINDS = (product, many_small, by_vectors, steps, convolution, winograd, depthwise, dense)

@@ -58,6 +58,8 @@ class Conv2d(Prepared):
         bias: Any,
         output: Stage,
         kernel: str | None,
+        *,
+        _use: float = _cpu.REPEATED,
     ) -> None:
         filters = as_array("w", w)
         dtype = check_eight_bit("w", filters.dtype)
@@ -74,7 +76,14 @@ class Conv2d(Prepared):
         if isinstance(getattr(output, "row_scale", None), np.ndarray):
             raise ValueError("output's row_scale must be a scalar in a convolution; scale the result by pixel instead")
         self._filters = _cpu.Filters(
-            _cpu.choose_kernel(kernel), filters, self._weights, self._window, self._groups, self._x_zero_point, output
+            _cpu.choose_kernel(kernel),
+            filters,
+            self._weights,
+            self._window,
+            self._groups,
+            self._x_zero_point,
+            output,
+            _use,
         )
         self._kernel, self._calls = kernel, self._filters.calls
 
@@ -165,4 +174,5 @@ def conv2d(
 
     Padded pixels hold `x_zero_point`, so they add nothing.
     """
-    return Conv2d(w, stride, padding, dilation, groups, x_zero_point, w_zero_point, bias, output, kernel)(x, out)
+    options = stride, padding, dilation, groups, x_zero_point, w_zero_point, bias, output, kernel
+    return Conv2d(w, *options, _use=_cpu.ONCE)(x, out)

@@ -61,9 +61,9 @@ def test_depthwise_blocks_cover_the_result_in_little_scratch(kernel, geometry, o
     x = Layout.contiguous((images, height * window.stride[0], width * window.stride[1], n), int8)
     centred = np.ones((window.size[0] * window.size[1], min(n, 130)), np.int64)
     for group in (1, 2):
-        filters = DepthwiseFilters(kernel.isa, group, centred, 0, lowp.Accumulator(np.int64), int8, 0)
+        filters = DepthwiseFilters(kernel.isa, group, centred, centred[0], lowp.Accumulator(np.int64), wide=False)
         images_in, out = Array.argument(x), Array.argument(Layout.contiguous(out_shape, np.dtype(np.int64)))
-        dispatch = filters.lower(Machine(threads, MIB), window, images_in, out)
+        dispatch = filters.lower(Machine(threads, MIB), window, images_in, 0, out)
         plan = depthwise.plan(kernel.isa, window, out_shape, group, threads)
         assert dispatch.tasks * plan.lines * plan.pixels * plan.channels >= np.prod(out_shape)
         assert Image(Program(out.start, [images_in.start], [dispatch])).seat_bytes <= 8 * MIB

@@ -125,6 +125,11 @@ def test_rows_that_are_unevenly_spaced_are_not_taken_for_a_matrix():
         layer(a[:2], out=np.empty((6, 2, 5), np.int32))
 
 
+def test_a_batch_that_shares_b_but_not_its_zero_point_is_not_taken_for_a_matrix():
+    a, b, zero_points = Draw(1).eight_bit((3, 4, 8)), Draw(2).eight_bit((8, 5)), np.arange(3).reshape(3, 1, 1)
+    oracle.assert_same(lowp.matmul(a, b, b_zero_point=zero_points), oracle.matmul(a, b, b_zero_point=zero_points))
+
+
 class Pair(Record):
     count: Integer
     place: Pointer

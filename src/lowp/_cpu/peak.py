@@ -17,7 +17,7 @@ _SAMPLES, _TURNS = 50, 300_000
 
 def peak_gops(kernel: str | None = None) -> float:
     """Billions of operations a second, two to a product, of the kernel's multiply instruction on one thread."""
-    address = locate(Code(peak_loop, kernels.choose(kernel).microkernels[kernels.BYTES]), Peak.__name__)
+    address = locate(Code(peak_loop, kernels.choose(kernel).for_bytes), Peak.__name__)
     peak = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(address)
     memory = np.random.default_rng(0).integers(-128, 128, MEMORY_BYTES, np.int8)
     best = 0.0

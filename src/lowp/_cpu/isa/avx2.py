@@ -23,14 +23,17 @@ class Avx2(X86):
         # -a * b is |a| * ~b + |a| for a positive a. A pair of products fits int16 once it is negated.
         magnitudes, positive = a.max(-a), (a > 0).to(I8)
         negated = self.byte_pairs(magnitudes, b ^ positive) - self.byte_pairs(magnitudes, positive)
-        return self.in_order(self.dot_pairs(sums, negated, a.code.value(-1, negated.type)))
+        return self.add_pairs(sums, negated, a.code.value(-1, negated.type))
 
     def sum_quads(self, sums: Value, b: Value) -> Value:
         pairs = self.byte_pairs(b.code.value(1, b.type), b)
         return self.dot_pairs(sums, pairs, b.code.value(1, pairs.type))
 
+    def add_pairs(self, sums: Value, x: Value, y: Value) -> Value:
+        return self.in_order(self.dot_pairs(sums, x, y))
+
     def dot_folded(self, sums: Value, magnitudes: Value, signs: Value, b: Value) -> Value:
-        return self.in_order(self.dot_pairs(sums, self.byte_pairs(magnitudes.view(I8), b), signs.view(I16)))
+        return self.add_pairs(sums, self.byte_pairs(magnitudes.view(I8), b), signs.view(I16))
 
 
 class Avx512Bw(Avx2):

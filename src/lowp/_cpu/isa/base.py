@@ -40,12 +40,23 @@ class Isa:
         """An offset that an inner loop should keep as it is, rather than work out again."""
         return offset
 
+    def store_first(self, target: Value, values: Value, count: Value) -> None:
+        """Stores just the first `count` lanes if it `masks_stores`, and otherwise all of them."""
+        if self.masks_stores:
+            target.store_where(values, target.code.constant(I16, range(values.type.lanes)) < count.to(I16))
+        else:
+            target.store(values)
+
     # Products
 
     def dot_pairs(self, sums: Value, x: Value, y: Value) -> Value:
         """Adds to each int32 lane the products of its two int16 lanes."""
         products = x.to(I32) * y.to(I32)
         return sums + (products[::2] + products[1::2])
+
+    def add_pairs(self, sums: Value, x: Value, y: Value) -> Value:
+        """`dot_pairs`, as one of a long chain in a tile."""
+        return self.dot_pairs(sums, x, y)
 
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
         """Adds to each int32 lane the products of its four bytes: A's, signed as A is here, by B's int8."""

@@ -6,22 +6,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lowp._cpu.isa.arm import NeonI8mm, multiply_add_halves
-from lowp._cpu.kernels.copy import Runs
 from lowp._cpu.kernels.registers import RegisterTile, Step
 from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
 
 
-class Widening(RegisterTile):
+class ByLane(RegisterTile):
+    def height(self, strips: int) -> int:
+        return self.tile_rows  # each row takes a vector register
+
+
+class Widening(ByLane):
     """Armv8.0, exactly: bytes are widened for smlal, because two products of -128 overflow a 16-bit lane."""
 
     strip_columns = 16
     depth_group, depth_step = 1, 8
 
+    def _load(self, place: Value, count: int) -> Value:
+        return place.load(I8 * count).to(I16) if self.value_bytes == 1 else place.load(I16 * count)
+
     def step(self, step: Step, sums: Sequence[Value]) -> list[Value]:
-        activations = [step.row(row).load(I8 * self.depth_step).to(I16) for row in range(step.rows)]
-        (strip,) = step.strips
-        for k in range(self.depth_step):
-            line = (strip + k * self.strip_columns).load(I8 * self.strip_columns).to(I16)
+        values, (strip,) = self.depth_step // self.value_bytes, step.strips
+        activations = [self._load(step.row(row), values) for row in range(step.rows)]
+        for k in range(values):
+            line = self._load(strip + k * self.depth_group * self.strip_columns, self.strip_columns)
             weights = [line[first : first + self.lanes] for first in range(0, self.strip_columns, self.lanes)]
             factors = [(vector, row.shuffle([k] * self.lanes)) for row in activations for vector in weights]
             sums = [multiply_add_halves(total, *pair) for total, pair in zip(sums, factors, strict=True)]
@@ -33,7 +40,14 @@ class Widening(RegisterTile):
         return updated, len(sums) * self.lanes
 
 
-class DotByLane(RegisterTile):
+class Halves(Widening):
+    """smlal, for operands that are int16 already."""
+
+    value_bytes = 2
+    depth_group, depth_step = 2, 16
+
+
+class DotByLane(ByLane):
     """sdot, which takes each row of A as it lies."""
 
     strip_columns = 8
@@ -95,9 +109,8 @@ class TwoByTwo(DotByLane):
             upper, lower = ((source + (row + line) * stride + k).load(vector) for line in range(self.row_group))
             (target + row * target_stride + k * self.row_group).store(concatenate(_zip_halves(upper, lower)))
 
-    def load_sums(self, start: Runs, rows: int, strips: int) -> list[Value]:
-        by_row = super().sums_by_row(super().load_sums(start, rows, strips), rows)
-        row_pairs = zip(by_row[::2], by_row[1::2], strict=True)
+    def start_sums(self, rows: Sequence[Sequence[Value]]) -> list[Value]:
+        row_pairs = zip(rows[::2], rows[1::2], strict=True)
         return [total for pair in row_pairs for x, y in zip(*pair, strict=True) for total in _zip_halves(x, y)]
 
     def step(self, step: Step, sums: Sequence[Value]) -> list[Value]:

@@ -24,6 +24,12 @@ class Axis(Record):
     length: Integer
 
 
+class Held(Record, mutable=True):
+    """Names the block that is in this thread's scratch. It starts as -1."""
+
+    key: Integer
+
+
 class Grid(Record):
     """The rows are dealt evenly among `row_blocks` when a task runs, so their number can come late."""
 

@@ -108,10 +108,14 @@ class WeightTerms:
         self.zero_strides = Layout.contiguous(values.shape, np.dtype(np.int32)).row_strides
         self.zero_column_stride = I32.size if values.ndim else 0
         self.needs_row_sums = not low == high == -shift
-        bias = weights.bias.values if weights.bias else 0
+        bias = weights.bias.values.squeeze() if weights.bias else 0  # a lone column's serves for any number
         self.parcel = parcels.pack(
             WeightParcel, b_zero=PerColumn(values + shift, np.int32), bias=PerColumn(bias, np.int64)
         )
+
+
+_B_ZERO_AT = parcels.first_vector_at(WeightParcel)
+_ONE_INT32 = Layout((), (), np.dtype(np.int32))
 
 
 class RowTerm(Record):
@@ -126,6 +130,8 @@ class Terms(Record):
     stage: Pointer
     weights: Pointer
     a_zero: Integer  # added to each row's own
+    b_zero: Integer
+    replaces_b_zero: Integer  # whether that stands in for the parcel's
     row_zero: RowTerm  # int32
     row_scale: RowTerm  # float32
     rows_start_at_block: Integer  # because the reader writes those two for one block at a time
@@ -180,7 +186,8 @@ class Block(Record, mutable=True):
 
     def b_zero(self, terms: Terms, column: Value, lanes: int) -> Value:
         parcel = WeightParcel.at(terms.weights)
-        return parcels.load(parcel, parcel.b_zero, column, I32 * lanes, offset=self.b_zero_offset)
+        stored = parcels.load(parcel, parcel.b_zero, column, I32 * lanes, offset=self.b_zero_offset)
+        return (terms.replaces_b_zero != 0).select(terms.b_zero.to(I32), stored)
 
     def bias(self, terms: Terms, column: Value, lanes: int) -> Value:
         parcel = WeightParcel.at(terms.weights)
@@ -198,6 +205,18 @@ class Epilogue(NamedTuple):
     wide: bool  # whether sums may not fit 32 bits, or must be checked
     row_zero: Array | None = None
     row_scale: Array | None = None
+    b_zero: int | Late | None = None  # in place of the parcel's, once B is int8
+
+    def transposed(self, a_dtype: np.dtype, b_dtype: np.dtype) -> Epilogue:
+        """For B' A', where no term differs from row to row or from column to column."""
+        row_zero = Array(self.weights + _B_ZERO_AT, _ONE_INT32) if self.needs_row_sums else None
+        b_shift = flip_shift(a_dtype, False)
+        b_zero = self.a_zero + b_shift if self.needs_column_sums(b_shift) else 0
+        return self._replace(a_zero=-flip_shift(b_dtype, False), row_zero=row_zero, b_zero=b_zero)
+
+    @property
+    def needs_row_sums(self) -> bool:
+        return self.weight_terms.needs_row_sums if self.b_zero is None else self.b_zero != 0
 
     @property
     def row_strides(self) -> dict[str, list[int]]:
@@ -217,10 +236,12 @@ class Epilogue(NamedTuple):
             stage=self.stage,
             weights=self.weights,
             a_zero=self.a_zero + a_shift,
+            b_zero=self.b_zero or 0,
+            replaces_b_zero=self.b_zero is not None,
             row_zero=RowTerm(data=row_zero, stride=strides.get("row_zero", 0)),
             row_scale=RowTerm(data=row_scale, stride=strides.get("row_scale", 0)),
             rows_start_at_block=rows_start_at_block,
-            needs_row_sums=self.weight_terms.needs_row_sums,
+            needs_row_sums=self.needs_row_sums,
             needs_column_sums=self.needs_column_sums(a_shift),
         )
 

@@ -31,10 +31,14 @@ class PerColumn(NamedTuple):
     dtype: type
 
 
+def first_vector_at(record: type[Record]) -> int:
+    return round_up(record.size, CACHE_LINE)
+
+
 def pack(record: type[Record], **values: int | PerColumn | None) -> np.ndarray:
     """None is a vector that no code will read."""
     fields: dict[str, Any] = dict(values)
-    places, end = [], round_up(record.size, CACHE_LINE)
+    places, end = [], first_vector_at(record)
     for name, value in values.items():
         if value is None:
             fields[name] = Vector(offset_in_parcel=0, stride=0)

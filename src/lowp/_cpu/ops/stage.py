@@ -12,6 +12,8 @@ from lowp._cpu.llvm.records import Integer, Record
 from lowp._cpu.ops import parcels
 from lowp._cpu.ops.parcels import Vector
 
+VECTORS_AT_ONCE = 4  # which make one vector of bytes
+
 
 class StageKind(NamedTuple):
     """What of a stage is compiled in. All else, signedness and most roundings included, is read at run time."""
@@ -43,11 +45,11 @@ class StageParcel(Record):
 
 
 class StageCode:
-    """A stage for the columns from `column` on."""
+    """A stage for the columns from `column` on, or with `one_column`, for that column in every lane."""
 
-    def __init__(self, isa: Isa, kind: StageKind, parcel: Value, column: Value) -> None:
+    def __init__(self, isa: Isa, kind: StageKind, parcel: Value, column: Value, one_column: bool = False) -> None:
         self.isa, self.kind, self.column, self.code = isa, kind, column, column.code
-        self.parcel = StageParcel.at(parcel)
+        self.parcel, self._one_column = StageParcel.at(parcel), one_column
 
     def refuses(self, sums: Value) -> Value:
         """Which of these int64 sums the stage cannot take."""
@@ -60,12 +62,22 @@ class StageCode:
 
         A row's vectors start at `offsets` from `column`, and `row_scales` point at the rows' scales.
         """
+        joined = VECTORS_AT_ONCE // len(offsets)
+        if self.kind.element == I8 and joined > 1 and len(rows) % joined == 0:
+            return self._apply_joined(rows, offsets, joined)
         if self.kind.arithmetic == "double_rounding":
             rows = self._shifted_left(rows, offsets)
         if self.kind.arithmetic == "float32_scale":
             rows = self._scaled(rows, offsets)
         results = (self._row(sums, offsets, scale) for sums, scale in zip(rows, row_scales, strict=True))
         return iter(self._clamped(list(results))) if self.kind.element == I8 else results
+
+    def _apply_joined(self, rows: Sequence[Sequence[Value]], offsets: Sequence[int], joined: int) -> Iterator[Value]:
+        """Short rows become bytes several at a time, in full vectors."""
+        long_rows = [[*chain(*rows[first : first + joined])] for first in range(0, len(rows), joined)]
+        width = len(offsets) * self.isa.lanes
+        for results in self.apply(long_rows, [*offsets] * joined, [self.parcel.pointer] * len(long_rows)):
+            yield from (results[first : first + width] for first in range(0, joined * width, width))
 
     # Steps that most layers do without are behind a branch, one for all of the rows.
 
@@ -101,7 +113,10 @@ class StageCode:
         return self._codes([getattr(self, self.kind.arithmetic)(*pair) for pair in zip(sums, offsets, strict=True)])
 
     def _parameter(self, name: str, offset: int, element: Type = I32) -> Value:
-        return parcels.load(self.parcel, getattr(self.parcel, name), self.column, element * self.isa.lanes, offset)
+        vector = getattr(self.parcel, name)
+        if self._one_column:
+            return parcels.load(self.parcel, vector, self.column, element).splat(self.isa.lanes)
+        return parcels.load(self.parcel, vector, self.column, element * self.isa.lanes, offset)
 
     def double_rounding(self, sums: Value, offset: int) -> Value:
         high = self.isa.multiply_high(sums, self._parameter("scale", offset))

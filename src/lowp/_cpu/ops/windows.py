@@ -43,6 +43,10 @@ class Slide(Record):
         """Where in the image this output's first tap is."""
         return output * self.stride - self.padding
 
+    def extent(self, outputs: Value) -> Value:
+        """How many pixels of the padded image this many neighbouring outputs span."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
     def taps_inside(self, output: Value) -> tuple[Value, Value]:
         return inside(self.origin(output), self.dilation, self.length, self.taps)
 

@@ -6,39 +6,33 @@ import numpy as np
 
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.records import WORD
-from lowp._cpu.ops import parcels
+from lowp._cpu.ops.columnwise import PackedColumnwise
 from lowp._cpu.ops.depthwise import driver, plan
 from lowp._cpu.ops.epilogue import flip_shift, matrix, pack_stage
-from lowp._cpu.ops.windows import Images, Slide
+from lowp._cpu.ops.lines import LineCopier
+from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch
 from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts, round_up
-from lowp._spec.checks import INT16, INT32, limits
 from lowp._spec.stages import Stage
 from lowp._spec.window import Window
 
 
-def choose_group(isa: Isa, centred: np.ndarray, needs_int16: bool) -> int | None:
-    """How many taps go to each multiply, or None if raw sums may not fit 32 bits. `centred` is (taps, channels)."""
-    low, high, largest_value = centred.min(), centred.max(), 2**15 if needs_int16 else 255
-    if low < INT16[0] or high > INT16[1] or np.abs(centred).sum(axis=0).max() * largest_value > INT32[1]:
-        return None
+def choose_group(isa: Isa, weight_range: tuple[int, int], needs_int16: bool) -> int:
+    """How many taps go to each multiply, for centred weights in this range."""
+    low, high = weight_range
     return 1 if needs_int16 else 4 if isa.dots_bytes and low >= -128 and high <= 127 else 2
 
 
-class DepthwiseFilters:
-    """For images of one dtype. `centred` is (taps, out_channels), with the weights' zero point already taken off."""
+def copy_shift(isa: Isa, group: int, dtype: np.dtype) -> int:
+    """What copying an image's values into the ring adds to them."""
+    return 0 if group == 1 else flip_shift(dtype, group == 2 or isa.a_is_unsigned)
 
-    def __init__(
-        self,
-        isa: Isa,
-        group: int,
-        centred: np.ndarray,
-        bias: np.ndarray | int,
-        stage: Stage,
-        dtype: np.dtype,
-        zero: int,
-    ) -> None:
+
+class DepthwiseFilters:
+    """`centred` is (taps, out_channels), with the weights' zero point already taken off."""
+
+    def __init__(self, isa: Isa, group: int, centred: np.ndarray, starts: np.ndarray, stage: Stage, wide: bool) -> None:
         self._isa, self._group = isa, group
         (taps, n), width = centred.shape, isa.vector_bytes
         self._steps = parts(taps, group)
@@ -49,23 +43,11 @@ class DepthwiseFilters:
         order = (2, 0, 3, 1) if group == 4 or isa.pairs_interleave else (2, 0, 1, 3)
         self._weights = memory.empty(grouped.size, np.int8 if group == 4 else np.int16)
         self._weights[:] = grouped.reshape(self._steps, group, -1, width).transpose(order).ravel()
-        self._stage = pack_stage(stage, channels)
-
-        self._shift = 0 if dtype.itemsize > 1 else flip_shift(dtype, group < 4 or isa.a_is_unsigned)
-        in_ring = zero if group == 1 else zero + self._shift
-        self._padding = in_ring & 0xFFFF if group == 1 else (in_ring & 0xFF) * 0x101
-        extremes = [centred * (value - zero) for value in limits(dtype)]
-        low = int((np.minimum(*extremes).clip(max=0).sum(axis=0) + bias).min())  # a padded tap adds 0
-        high = int((np.maximum(*extremes).clip(min=0).sum(axis=0) + bias).max())
-        lowest, highest = stage._sum_limits
-        self._wide = low < max(lowest, INT32[0]) or high > min(highest, INT32[1])
-        start_dtype = np.int32 if not self._wide else np.float64 if driver.adds_as_float(self._stage.kind) else np.int64
-        starts = (bias - in_ring * centred.sum(axis=0))[channels].astype(start_dtype)  # int32 may wrap, like the sums
-        self._starts = parcels.pack(driver.Starts, values=parcels.PerColumn(starts, start_dtype))
+        self._epilogue = PackedColumnwise.of(pack_stage(stage, channels), wide, starts[channels])
 
     @property
     def nbytes(self) -> int:
-        return self._weights.nbytes + self._starts.nbytes + self._stage.parcel.nbytes
+        return self._weights.nbytes + self._epilogue.nbytes
 
     def _ring(self, window: Window, blocks: plan.Plan, bundle: int, widens: bool, overrun: int) -> driver.Ring:
         isa, (phases, extra), channels = self._isa, plan.phases(window), blocks.channels
@@ -82,39 +64,34 @@ class DepthwiseFilters:
             extra_pixels=extra,
             bundle_stride=bundle * channels,
             tap_offsets=Constant(tap_phases * phase_stride + pixels * channels),
-            bytes_to_widen=Scratch(phase_stride + isa.vector_bytes) if widens else None,
         )
 
-    def lower(self, machine: Machine, window: Window, x: Array, out: Array) -> Dispatch:
-        isa, kind, (_, height, width, n) = self._isa, self._stage.kind, out.layout.shape
+    def lower(self, machine: Machine, window: Window, x: Array, zero: int, out: Array) -> Dispatch:
+        isa, kind, (_, height, width, n) = self._isa, self._epilogue.stage.kind, out.layout.shape
         blocks, bundle = (
             plan.plan(isa, window, out.layout.shape, self._group, machine.threads),
             plan.bundle_pixels(isa, n),
         )
         overrun = driver.tile_bundles(isa) * bundle * blocks.channels + isa.vector_bytes  # of a line's last tile
+        size, shift = driver.element_bytes(self._group), copy_shift(isa, self._group, x.layout.dtype)
+        phase_elements = (blocks.pixels + plan.phases(window)[1]) * blocks.channels
         job = driver.Depthwise(
-            images=Images.of(isa, x),
-            image_element_bytes=x.layout.dtype.itemsize,
-            flip=self._shift & 0x80,
-            shift=self._shift,
-            padding=self._padding,
+            source=LineCopier.of(isa, x, size, shift, zero, phase_elements, multiplier=n // x.layout.shape[3]),
             down=Slide.of(window, 0, x.layout),
             across=Slide.of(window, 1, x.layout),
             n=n,
-            channel_multiplier=n // x.layout.shape[3],
             channels=driver.Split(count=parts(n, blocks.channels), extent=blocks.channels),
             pixels=driver.Split(count=parts(width, blocks.pixels), extent=blocks.pixels),
             lines=driver.Split(count=parts(height, blocks.lines), extent=blocks.lines),
             steps=self._steps,
             weights=Constant(self._weights),
-            starts=Constant(self._starts),
-            stage=Constant(self._stage.parcel),
-            ring=self._ring(window, blocks, bundle, self._group == x.layout.dtype.itemsize == 1, overrun),
+            epilogue=self._epilogue.record(),
+            ring=self._ring(window, blocks, bundle, size > x.layout.dtype.itemsize, overrun),
             taps=Scratch(WORD * self._group * self._steps),
             results=Scratch(kind.result_bytes * (blocks.pixels * blocks.channels + overrun)),
             out=matrix(isa, out.start, out.layout.strides[2], out.layout.column_stride),
             out_image_stride=out.layout.strides[0],
             out_line_stride=out.layout.strides[1],
         )
-        code = Code(driver.depthwise, isa, (kind, self._group, self._wide))
+        code = Code(driver.depthwise, isa, (kind, self._group, self._epilogue.wide))
         return Dispatch(code, driver.DepthwiseTask, job, blocks.tasks, blocks.threads, blocks.cycles)

@@ -10,13 +10,11 @@ from collections.abc import Sequence
 from lowp._cpu.kernels.base import Microkernel, Multiply, tiles
 from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.kernels.registers import RegisterTile
-from lowp._cpu.llvm.ir import I16, I32, Module, Operand, Value
+from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
-from lowp._cpu.ops.stage import StageCode, StageKind
+from lowp._cpu.ops.stage import VECTORS_AT_ONCE, StageCode, StageKind
 from lowp._cpu.program import Code, Scratch
-
-_VECTORS_PER_STAGE = 4
 
 
 class PanelWork(Record):
@@ -32,6 +30,7 @@ class PanelWork(Record):
 
     @classmethod
     def of(cls, micro: Microkernel, kind: StageKind, terms: Terms, out: Matrix, row_sums: Scratch) -> PanelWork:
+        rows = micro.height(1)
         return cls(
             terms=terms,
             out=out,
@@ -39,15 +38,13 @@ class PanelWork(Record):
             row_sums=row_sums,
             start=Scratch(micro.sums_stride),
             centred_sums=Scratch(micro.sums_stride),
-            row_starts=Scratch(micro.tile_rows * micro.sums_stride),
+            row_starts=Scratch(rows * micro.sums_stride),
             sums=Scratch(micro.sums_bytes),
-            results=Scratch(micro.tile_rows * micro.tile_columns * kind.result_bytes),
+            results=Scratch(rows * micro.tile_columns * kind.result_bytes),
         )
 
 
-class FusedTiles(Signature):
-    """A panel's tiles of full height, whose sums go from registers through the stage."""
-
+class OnPanel(Signature):
     work: PanelWork
     block: Block
     a: Pointer
@@ -57,23 +54,27 @@ class FusedTiles(Signature):
     columns: Integer
 
 
-class Seed(FusedTiles):
+class FusedTiles(OnPanel, returns=I64):
+    """A panel's tiles of full height, whose sums go from registers through the stage. Gives the rows done."""
+
+
+class Seed(OnPanel):
     """Writes one tile's `row_starts`."""
 
     row: Integer
     rows: Integer
 
 
-class Panel(FusedTiles):
+class Panel(OnPanel):
     narrow_tiles: FusedTiles  # null if they are not worth compiling
 
 
 class _Panel:
     """What all of this module's functions do with their arguments."""
 
-    def __init__(self, function: FusedTiles, micro: Microkernel, kind: StageKind) -> None:
+    def __init__(self, function: OnPanel, micro: Microkernel, kind: StageKind) -> None:
         self.code, self.isa, self.kind = function.code, micro.isa, kind
-        self.arguments = {name: function.arguments[name] for name in FusedTiles.parameters}
+        self.arguments = {name: function.arguments[name] for name in OnPanel.parameters}
         self.work, self.block, self.columns = function.work, function.block, function.columns
         self.terms, self.out = self.work.terms, self.work.out
         self.column = self.block.column + function.column
@@ -105,7 +106,7 @@ class _Panel:
         for index, results in enumerate(self.stage.apply(sums, columns[:: self.isa.lanes], scales)):
             place = target.start + target.stride * index + first * self.kind.result_bytes
             if masked:
-                place.store_where(results, self.code.constant(I16, columns) < self.columns.to(I16))
+                self.isa.store_first(place, results, self.columns)
             else:
                 place.store(results)
 
@@ -142,7 +143,7 @@ def _define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
 def _define_fused(
     module: Module, micro: RegisterTile, kind: StageKind, seed: Seed, strips: int, masked: bool = False
 ) -> FusedTiles:
-    height, width = micro.tile_rows, strips * micro.strip_columns
+    height, width = micro.height(strips), strips * micro.strip_columns
     function = FusedTiles.define(module, f"fused_{height}x{width}")
     panel = _Panel(function, micro, kind)
     with function.code.loop(0, function.block.rows - (height - 1), height) as row:
@@ -151,6 +152,7 @@ def _define_fused(
         direct, target = panel.destination(row, width, masked)
         panel.store(sums, row, 0, target, masked)
         panel.deliver(direct, row, height)
+    function.code.leave(function.block.rows - function.block.rows % height)
     return function
 
 
@@ -159,7 +161,8 @@ def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind) -> None:
     seed, choose = _define_seed(module, micro, kind), FusedTiles.define(module)
     for strips in range(1, micro.tile_strips + 1):
         with choose.code.when(choose.columns.parts(micro.strip_columns) == strips):
-            _define_fused(module, micro, kind, seed, strips, micro.isa.masks_stores)(**choose.arguments)
+            fused = _define_fused(module, micro, kind, seed, strips, micro.isa.masks_stores)
+            choose.code.leave(fused(**choose.arguments))
 
 
 def _write_start(function: Panel, panel: _Panel, micro: Microkernel) -> None:
@@ -188,7 +191,7 @@ def _edge_tile(function: Panel, panel: _Panel, micro: Microkernel, seed: Seed, r
         rows=rows,
         strips=panel.strips,
     )
-    group = min(_VECTORS_PER_STAGE * micro.lanes, micro.tile_columns)
+    group = min(VECTORS_AT_ONCE * micro.lanes, micro.tile_columns)
     direct, target = panel.destination(row, panel.columns.round_up(group))
     for first in range(0, micro.tile_columns, group):
         with code.when(panel.columns > first), code.loop(0, rows) as index:
@@ -207,7 +210,6 @@ def panels(module: Module, micro: Microkernel, kind: StageKind) -> None:
         full = code.value(_define_fused(module, micro, kind, seed, micro.tile_strips).code)
         narrow = (panel.columns < micro.tile_columns) & (function.narrow_tiles.pointer != 0)
         with code.when((narrow | (panel.strips == micro.tile_strips)) & (rows >= micro.tile_rows)):
-            FusedTiles.at(narrow.select(function.narrow_tiles.pointer, full))(**panel.arguments)
-            done.set(rows - rows % micro.tile_rows)
+            done.set(FusedTiles.at(narrow.select(function.narrow_tiles.pointer, full))(**panel.arguments))
     with code.loop(done.get(), rows, micro.tile_rows) as row:
         _edge_tile(function, panel, micro, seed, row)

@@ -7,10 +7,13 @@ from lowp._cpu.kernels.copy import Fill, Runs, define_fill
 from lowp._cpu.llvm.ir import Module, Operand, Value
 from lowp._cpu.llvm.records import Integer, Record
 from lowp._cpu.ops.epilogue import flip_shift
+from lowp._cpu.ops.product.plan import Shape
 from lowp._cpu.ops.product.readers import Reader, Reading, ReadRows, plane_flips
 from lowp._cpu.ops.windows import Images, Slide, inside
 from lowp._cpu.program import Array, Code, Number
 from lowp._spec.window import Window
+
+_CYCLES_PER_RUN = 3  # tuned on Zen 5
 
 
 class _Patches(Record):
@@ -85,6 +88,12 @@ def patch_rows(module: Module, isa: Isa) -> None:
         span = _Span(read, fill, read.first_row + done, read.rows - done, read.target + done * read.target_stride)
         span.gather()
         done.set(done + span.count)
+
+
+def gathering_cycles(shape: Shape, window: Window) -> int:
+    """Beyond those of copying as many bytes from a matrix."""
+    runs = window.size[0] * (1 if window.dilation[1] == 1 else window.size[1])
+    return shape.matrices * shape.m * shape.planes * runs * _CYCLES_PER_RUN
 
 
 def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int | Number) -> Reader:

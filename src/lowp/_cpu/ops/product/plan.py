@@ -22,6 +22,7 @@ _WORTHWHILE_BALANCE = 0.95
 
 # What a cycle does, beside multiplying
 _WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
+_PASSES_TO_ARRANGE = 4
 _CYCLES_PER_MATRIX, _CYCLES_PER_STREAMED_ROW = 100, 32
 
 _MOST_STREAMED_ROWS = 4
@@ -42,11 +43,14 @@ def slice_depth(k: int) -> int:
     return even_part(k, MAX_SLICE_DEPTH, CHUNK_DEPTH) if k > MAX_SLICE_DEPTH else max(k, 1)
 
 
-def _cycles(micro: Microkernel, shape: Shape) -> int:
+def product_cycles(micro: Microkernel, shape: Shape) -> int:
     rows, weights = round_up(shape.m * shape.planes, micro.row_group), shape.k * round_up(shape.n, micro.strip_columns)
     multiplying = rows * weights // micro.products_per_cycle
     moving = weights // (_WEIGHTS_PACKED if shape.packs_b else _WEIGHTS_READ)
-    moving += shape.m * shape.n // _RESULTS_STORED + rows * shape.k // _VALUES_COPIED
+    moving += (
+        shape.m * shape.n // _RESULTS_STORED
+        + rows * shape.k * (_PASSES_TO_ARRANGE if micro.arranges_a else 1) // _VALUES_COPIED
+    )
     return shape.matrices * (multiplying + moving + _CYCLES_PER_MATRIX)
 
 
@@ -57,7 +61,7 @@ def _busiest_share(size: int, unit: int, threads: int) -> float:
 
 def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
     m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_step)
-    cycles = _cycles(micro, shape)
+    cycles = product_cycles(micro, shape)
     threads = threads_for(cycles, machine.threads)
     sharing = parts(threads, max(shape.matrices, 1))  # threads on one matrix
     most_rows, row_unit = (max(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))

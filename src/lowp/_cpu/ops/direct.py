@@ -1,0 +1,299 @@
+"""Direct convolution: tiles read their windows from a padded copy of a *band* of the image, so none is gathered.
+
+A product copies each value once for each tap, which is most of its time when there are few output channels. Here a
+table gives each output pixel's place in the band, and another gives each step's offset from that place. A row of the
+window is one run of values, padded with zero weights to whole steps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lowp._cpu.kernels.copy import Matrix
+from lowp._cpu.kernels.registers import RegisterTile
+from lowp._cpu.layout import walk
+from lowp._cpu.llvm.ir import I32, I64, Module, Value
+from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Held, Position, threads_for
+from lowp._cpu.ops.columnwise import Columnwise, ColumnwiseCode, PackedColumnwise, Places
+from lowp._cpu.ops.epilogue import matrix
+from lowp._cpu.ops.lines import LineCopier
+from lowp._cpu.ops.product.plan import MAX_SLICE_DEPTH
+from lowp._cpu.ops.product.weights import PackedWeights
+from lowp._cpu.ops.stage import StageKind
+from lowp._cpu.ops.windows import Slide
+from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task, Worker
+from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.window import Window
+
+# Tuned on Zen 5. A band stays in the level 1 cache, unless a larger one saves reading larger weights again.
+_LEAST_BAND_BYTES, _MOST_BAND_BYTES, _MOST_BLOCK_PIXELS = 24 << 10, 256 << 10, 4096
+_RESULTS_PER_CYCLE, _BYTES_COPIED_PER_CYCLE, _CYCLES_PER_LINE = 4, 24, 60
+_BLOCKS_PER_THREAD = 2
+
+
+class _Axis(Axis):
+    image: Integer
+    line: Integer
+    group: Integer
+    out: Integer
+
+
+class Tiles(Record):
+    band: Pointer
+    places: Pointer  # int32, like the next
+    step_offsets: Pointer
+    depth: Integer  # in bytes
+    epilogue: Columnwise
+    out: Matrix
+    spare: Pointer
+
+
+class DirectPanel(Signature):
+    tiles: Tiles
+    worker: Worker
+    panel: Pointer
+    out: Pointer
+    rows: Integer
+    column: Integer
+    columns: Integer
+
+
+class Direct(Record):
+    grid: Grid
+    source: LineCopier
+    down: Slide
+    across: Slide
+    channels: Integer  # in a group
+    line_stride: Integer
+    held: Held
+    weights: Pointer
+    group_stride: Integer
+    strip_stride: Integer
+    tiles: Tiles
+    full_panel: DirectPanel
+    last_panel: DirectPanel
+
+
+class DirectTask(Task):
+    job: Direct
+
+
+def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: bool, strips: int) -> None:
+    function = DirectPanel.define(module)
+    code, tiles, row = function.code, function.tiles, function.code.variable(0)
+    epilogue = ColumnwiseCode(micro.isa, kind, wide, tiles.epilogue, strips * micro.strip_columns // micro.lanes)
+
+    def a_at(k: Value) -> Value:
+        return tiles.band + (tiles.step_offsets + k // (micro.depth_step // I32.size)).load(I32).to(I64)
+
+    # The last few rows take short tiles.
+    tall = micro.height(strips)
+    for height, most_left in (tall, tall // 2), (parts(tall, 3), 0):
+        with code.repeat() as stop_if:
+            stop_if(function.rows - row <= most_left)
+            places = [(tiles.places + I32.size * (row + index)).load(I32).to(I64) for index in range(height)]
+            sums = micro.start_sums([epilogue.first_sums(function.column)] * height)
+            rows = micro.accumulate(sums, places, a_at, function.panel, tiles.depth, strips)
+            target = Places(function.out + row * tiles.out.row_stride, tiles.spare)
+            epilogue.store(rows, function.column, (function.rows - row, function.columns), tiles.out, target)
+            row.set(row + height)
+    epilogue.report(function.worker)
+
+
+def direct_driver(module: Module, micro: RegisterTile) -> None:
+    """A block is whole lines, or part of one line."""
+    task = DirectTask.define(module)
+    code, job, out, down, across = task.code, task.job, task.job.tiles.out, task.job.down, task.job.across
+    at = Position(job.grid, _Axis, task.index)
+    group, key = at.offsets["group"], at.matrix * job.grid.m + at.row
+    with code.when(job.held.key != key):
+        job.held.key = key
+        top, left = down.origin(at.offsets["line"] + at.row // across.outputs), across.origin(at.row % across.outputs)
+        pixels = across.extent(at.rows.min(across.outputs))
+        with code.loop(0, down.extent(at.rows.parts(across.outputs))) as line:
+            job.source.copy(
+                lines=job.source.lines,
+                target=job.tiles.band + line * job.line_stride,
+                target_stride=job.channels,
+                image=at.offsets["image"],
+                y=top + line,
+                x=left,
+                x_stride=1,
+                pixels=pixels,
+                channel=group * job.channels,
+                channels=job.channels,
+            )
+    with code.loop(at.column, at.column + at.columns, micro.tile_columns) as column:
+        is_last = column + micro.tile_columns >= job.grid.n
+        DirectPanel.at(is_last.select(job.last_panel.pointer, job.full_panel.pointer))(
+            tiles=job.tiles,
+            worker=task.worker,
+            panel=job.weights + group * job.group_stride + column // micro.strip_columns * job.strip_stride,
+            out=out.data + at.offsets["out"] + at.row * out.row_stride + column * out.column_stride,
+            rows=at.rows,
+            column=group * job.grid.n + column,
+            columns=(job.grid.n - column).min(micro.tile_columns),
+        )
+
+
+class Form(NamedTuple):
+    """Filters as this operator holds them: `groups` of `channels` in and `n` out, each `merged` of the user's."""
+
+    micro: RegisterTile
+    window: Window
+    groups: int
+    channels: int
+    n: int
+    merged: int
+
+    @classmethod
+    def of(cls, micro: RegisterTile, window: Window, groups: int, channels: int, n: int) -> Form:
+        """Groups too small to fill a strip are merged, with zero weights between them."""
+        most = max(micro.strip_columns // max(n, 1), 1)
+        merged = max(count for count in range(1, most + 1) if groups % count == 0)
+        return cls(micro, window, groups // merged, channels * merged, n * merged, merged)
+
+    @property
+    def run_taps(self) -> int:
+        return self.window.size[1] if self.window.dilation[1] == 1 else 1
+
+    @property
+    def run_bytes(self) -> int:
+        return round_up(self.run_taps * self.channels * self.micro.value_bytes, self.micro.depth_step)
+
+    @property
+    def depth(self) -> int:
+        """In bytes."""
+        return math.prod(self.window.size) // self.run_taps * self.run_bytes
+
+    def band_bytes(self, lines: int, pixels: int) -> int:
+        return self.window.extent(0, lines) * self.line_bytes(pixels)
+
+    def line_bytes(self, pixels: int) -> int:
+        return self.window.extent(1, pixels) * self.channels * self.micro.value_bytes
+
+    @property
+    def is_possible(self) -> bool:
+        return 0 < self.depth <= MAX_SLICE_DEPTH and self.band_bytes(1, 1) <= _MOST_BAND_BYTES
+
+    def cycles(self, out_shape: tuple[int, ...]) -> int:
+        images, height, width, _ = out_shape
+        columns = round_up(self.n, self.micro.strip_columns)
+        products = self.depth // self.micro.value_bytes * columns
+        per_pixel = products / self.micro.products_per_cycle + columns / _RESULTS_PER_CYCLE
+        copying = self.band_bytes(height, width) // _BYTES_COPIED_PER_CYCLE
+        copying += self.window.extent(0, height) * _CYCLES_PER_LINE
+        return int(images * self.groups * (height * width * per_pixel + copying))
+
+    def matrices(self, centred: np.ndarray) -> np.ndarray:
+        """Bytes (groups, depth, n), from centred filters (out_channels, height, width, channels)."""
+        dtype, runs = np.dtype(f"i{self.micro.value_bytes}"), self.depth // self.run_bytes
+        padded = np.zeros(
+            (self.groups, self.merged, self.n // self.merged, runs, self.run_bytes // dtype.itemsize), dtype
+        )
+        taps = padded[..., : self.run_taps * self.channels].reshape(*padded.shape[:4], self.run_taps, self.merged, -1)
+        for part in range(self.merged):
+            own = taps[:, part, :, :, :, part]
+            own[...] = centred.reshape(self.groups, self.merged, *own.shape[1:])[:, part]
+        return padded.reshape(self.groups, self.n, -1).view(np.int8).transpose(0, 2, 1)
+
+    def centred(self, matrices: np.ndarray) -> np.ndarray:
+        """The reverse of `matrices`, for bytes that were not merged."""
+        runs = matrices.transpose(0, 2, 1).reshape(self.groups * self.n, -1, self.run_bytes)
+        return runs[..., : self.run_taps * self.channels].reshape(len(runs), *self.window.size, self.channels)
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The greatest count up to `limit` that fits, or 1."""
+    low, high = 1, max(limit, 1)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low
+
+
+def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], lines_adjoin: bool) -> Blocks:
+    (images, height, width, _), micro, cycles = out_shape, form.micro, form.cycles(out_shape)
+    threads = threads_for(cycles, machine.threads)
+    if lines_adjoin and 0 < width <= _MOST_BLOCK_PIXELS and form.band_bytes(1, width) <= _MOST_BAND_BYTES:
+        room = min(max(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
+        lines = _most(min(height, _MOST_BLOCK_PIXELS // width), lambda count: form.band_bytes(count, width) <= room)
+        matrices, m, most_rows, unit = images * form.groups, height * width, lines * width, width
+    else:
+        room = min(max(_LEAST_BAND_BYTES, 4 * form.band_bytes(1, 1)), _MOST_BAND_BYTES)
+        most_rows = _most(_MOST_BLOCK_PIXELS, lambda count: form.band_bytes(1, count) <= room)
+        matrices, m, unit = images * height * form.groups, width, 1
+    sharing = parts(threads, max(matrices, 1))
+    by_columns = m < form.n and parts(form.n, micro.tile_columns) % sharing == 0
+    shares = 1 if by_columns or sharing == 1 else sharing * (_BLOCKS_PER_THREAD if m > 4 * form.n else 1)
+    rows = even_part(m, most_rows, unit, shares)
+    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (rows * form.depth)
+    columns = even_part(form.n, most_columns, micro.tile_columns, sharing if by_columns else 1)
+    return Blocks(matrices, m, form.n, rows, columns, cycles, threads, unit, columns_outer=by_columns)
+
+
+def lower(
+    form: Form,
+    machine: Machine,
+    weights: PackedWeights,
+    epilogue: PackedColumnwise,
+    x: Array,
+    shift: int,
+    zero: int,
+    out: Array,
+) -> Dispatch:
+    """`shift` is what the copy adds to bytes, and `zero` is what padded pixels hold before that."""
+    micro, window, (images, height, width, _) = form.micro, form.window, out.layout.shape
+    pixels = walk((height, width), {"out": out.layout.row_strides[1:]})
+    blocks = _plan(form, machine, out.layout.shape, lines_adjoin=not pixels.axes)
+    whole_lines, (image_stride, line_stride, pixel_stride, _) = blocks.m == height * width, out.layout.strides
+    axes = [
+        {"length": form.groups, "group": 1, "out": form.n * out.layout.column_stride},
+        *([] if whole_lines else [{"length": height, "line": 1, "out": line_stride}]),
+        {"length": images, "image": 1, "out": image_stride},
+    ]
+
+    block_width, pixel_bytes = max(min(blocks.rows, width), 1), form.channels * micro.value_bytes
+    band_stride, tall = form.line_bytes(block_width), micro.height(1)
+    y, x_place = np.divmod(np.arange(blocks.rows), block_width)
+    places = np.zeros(blocks.rows + tall, np.int32)
+    places[: blocks.rows] = y * window.stride[0] * band_stride + x_place * window.stride[1] * pixel_bytes
+    run, offset = np.divmod(np.arange(0, form.depth, micro.depth_step), form.run_bytes)
+    down, across = np.divmod(run * form.run_taps, window.size[1])
+    step_offsets = down * window.dilation[0] * band_stride + across * window.dilation[1] * pixel_bytes + offset
+
+    def panel(columns: int) -> Code:
+        return Code(direct_panel, micro, (epilogue.stage.kind, epilogue.wide, parts(columns, micro.strip_columns)))
+
+    tiles = Tiles(
+        band=Scratch(form.band_bytes(parts(blocks.rows, block_width), block_width) + micro.isa.vector_bytes),
+        places=Constant(places),
+        step_offsets=Constant(step_offsets.astype(np.int32)),
+        depth=form.depth,
+        epilogue=epilogue.record(),
+        out=matrix(
+            micro.isa, out.start, pixels.row_strides["out"] if whole_lines else pixel_stride, out.layout.column_stride
+        ),
+        spare=Scratch(tall * micro.tile_columns * epilogue.stage.kind.result_bytes),
+    )
+    job = Direct(
+        grid=blocks.grid(_Axis, [axis for axis in axes if axis["length"] > 1]),
+        source=LineCopier.of(micro.isa, x, micro.value_bytes, shift, zero, band_stride // micro.value_bytes),
+        down=Slide.of(window, 0, x.layout),
+        across=Slide.of(window, 1, x.layout),
+        channels=form.channels,
+        line_stride=band_stride,
+        held=Held(key=-1),
+        weights=Constant(weights.data),
+        group_stride=weights.shape.group_stride,
+        strip_stride=weights.shape.strip_stride,
+        tiles=tiles,
+        full_panel=panel(micro.tile_columns) if form.n > micro.tile_columns else None,
+        last_panel=panel((form.n - 1) % micro.tile_columns + 1),
+    )
+    return Dispatch(Code(direct_driver, micro), DirectTask, job, blocks.tasks, blocks.threads, blocks.cycles)
