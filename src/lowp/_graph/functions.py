@@ -1,0 +1,271 @@
+"""Functions composed of the graph's operators, so that they give the same bits everywhere and fuse with all else.
+
+The polynomials are minimax fits, listed from the constant term up. Stated errors include float32's rounding.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowp._graph import build
+from lowp._graph.primitives import FLOAT32, INT32, INT64, UINT8
+from lowp._graph.sizes import Size, Symbolic, count, traced
+from lowp._graph.tensor import Coding, Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
+from lowp._spec.checks import limits
+from lowp._spec.window import check_window
+
+# Adding this to a float under 2**22 rounds it to even, and leaves the integer in the sum's low bits.
+_ROUNDER = 1.5 * 2**23
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
+_LOG = (-0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570601, 0.14918427, -0.1430693, 0.087325945)
+
+
+class _OddRational(NamedTuple):
+    """`x * top(x**2) / bottom(x**2)`, for a function that is flat past `limit`."""
+
+    top: tuple[float, ...]
+    bottom: tuple[float, ...]
+    limit: float
+
+    def over_x(self, x: Tensor) -> Tensor:
+        square = x * x
+        return _polynomial(square, self.top) / _polynomial(square, self.bottom)
+
+    def stretched(self, width: float, height: float) -> _OddRational:
+        """`height * self(x / width)`."""
+        top = tuple(height * term / width ** (2 * power + 1) for power, term in enumerate(self.top))
+        bottom = tuple(term / width ** (2 * power) for power, term in enumerate(self.bottom))
+        return _OddRational(top, bottom, self.limit * width)
+
+
+_TANH = _OddRational(
+    top=(1.0, 0.13381027, 0.0034955891, 2.0609097e-05, 1.3354679e-08),
+    bottom=(1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776566e-07),
+    limit=9.0,
+)
+_ERF = _OddRational(
+    top=(1.1283789, 0.3104526, 0.066926405, 0.008396935, 0.00030022822),
+    bottom=(1.0, 0.6084566, 0.162172, 0.024382608, 0.002115665, 1.756611e-05),
+    limit=3.9,
+)
+_NORMAL = _ERF.stretched(math.sqrt(2), 0.5)  # the normal distribution function, less a half
+
+
+def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
+    total = constant(terms[-1], FLOAT32)
+    for term in reversed(terms[:-1]):
+        total = fma(total, x, term)
+    return total
+
+
+def _exp_below_overflow(x: Tensor) -> Tensor:
+    """exp(x) = 2**n * exp(r), for x up to 89."""
+    x = maximum(-88.0, x)
+    rounder = _ROUNDER + 127  # with the exponent's bias
+    biased = fma(x, 1 / math.log(2), rounder)
+    n = biased - rounder
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return _polynomial(r, _EXP) * (biased.bit_cast(INT32) << 23).bit_cast(FLOAT32)
+
+
+def exp(x: Tensor) -> Tensor:
+    """To a relative 2e-7. It is 0 below -87.7 and infinite above 88.4, a little before float32 runs out."""
+    return _exp_below_overflow(minimum(89.0, x))
+
+
+def log(x: Tensor) -> Tensor:
+    """To a relative 2e-7."""
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**23, x).bit_cast(INT32)
+    power = (bits - np.float32(math.sqrt(0.5)).view(np.int32)) >> 23
+    r = (bits - (power << 23)).bit_cast(FLOAT32) - 1
+    n = select(tiny, power - 23, power).cast(FLOAT32)
+    y = fma(n, math.log(2), fma(r * r, _polynomial(r, _LOG), r))
+    special = select(apply("equal", x, 0), -np.inf, select(x > 0, x, np.nan))
+    return select((x > 0) & (x < np.inf), y, special)
+
+
+def _saturating(function: _OddRational, x: Tensor) -> Tensor:
+    x = clip(x, -function.limit, function.limit)
+    return clip(x * function.over_x(x), -1, 1)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """To a relative 5e-7."""
+    return _saturating(_TANH, x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """To a relative 7e-7."""
+    return _saturating(_ERF, x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """To a relative 3e-7, down to -87."""
+    return 1 / (1 + exp(-x))
+
+
+def gelu(x: Tensor) -> Tensor:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, to 4e-7 times the larger of 1 and `abs(x)`."""
+    x = maximum(-_NORMAL.limit, x)
+    inner = minimum(_NORMAL.limit, x)
+    return x * fma(inner, _NORMAL.over_x(inner), 0.5)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU's tanh approximation, to the same error."""
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (1 + exp(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+def size_as_tensor(size: Size, dtype: Any) -> Tensor:
+    """A 0-D tensor that holds `size`, without pinning it."""
+    if not isinstance(size, Symbolic):
+        return constant(size, dtype)
+    ones = build.broadcast(constant(1, INT64), [size])
+    return build.reshape(build.reduce("sum", ones, [0]), ()).cast(dtype)
+
+
+def arange(size: Size, dtype: Any) -> Tensor:
+    """0 to `size - 1`. A symbolic size takes the start of a longer constant."""
+    room = max(2 * traced(size), 4096) if isinstance(size, Symbolic) else size
+    return build.slice_axis(constant(np.arange(room), dtype), 0, 0, size)
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The axes stay, with size 1."""
+    total = build.reduce("sum", x, axes)
+    return total / size_as_tensor(count(x.shape[axis] for axis in {axis % x.ndim for axis in axes}), x.dtype)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    weights = _exp_below_overflow(x - build.reduce("max", x, [axis]))
+    return weights * (1 / build.reduce("sum", weights, [axis]))
+
+
+def layer_norm(x: Tensor, scale: Any, bias: Any, epsilon: float, axes: Sequence[int] = (-1,)) -> Tensor:
+    """`scale` and `bias` may each be None."""
+    centred = x - mean(x, axes)
+    normal = centred * (1 / apply("sqrt", mean(centred * centred, axes) + epsilon))
+    if scale is None:
+        return normal if bias is None else normal + bias
+    return normal * scale if bias is None else fma(normal, scale, bias)
+
+
+def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[Any, Any] | None = None) -> Tensor:
+    """`rint(steps) + zero_point`, saturated to `clamp` or to a dtype of up to 16 bits. NaN gives the lowest code."""
+    offset = as_tensor(zero_point, INT32).cast(INT32)
+    low, high = ((bound - offset).cast(FLOAT32) for bound in clamp or limits(np.dtype(dtype)))
+    rounded = minimum(maximum(steps, low), high) + _ROUNDER
+    return (rounded.bit_cast(INT32) + offset).cast(dtype)
+
+
+def _parameters(coding: Coding, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and zero point, in shapes that broadcast."""
+    shape = () if coding.axis is None else (-1, *[1] * (rank - 1 - coding.axis % rank))
+    return np.asarray(coding.scale, FLOAT32).reshape(shape), np.asarray(coding.zero_point, INT32).reshape(shape)
+
+
+def quantize(x: Tensor, coding: Coding, dtype: Any, clamp: tuple[int, int] | None = None) -> Tensor:
+    """As ONNX QuantizeLinear: it divides by the scale, and rounds ties to even."""
+    scale, zero_point = _parameters(coding, x.ndim)
+    return round_to_codes(x / scale, zero_point, dtype, clamp).coded(coding)
+
+
+def dequantize(x: Tensor) -> Tensor:
+    """As ONNX DequantizeLinear, by `x`'s coding."""
+    if x.coding is None:
+        raise ValueError(f"{x} has no scale, so it cannot be dequantized")
+    scale, zero_point = _parameters(x.coding, x.ndim)
+    steps = x.cast(INT32) - zero_point if zero_point.any() else x
+    return steps.cast(FLOAT32) * scale
+
+
+def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As ONNX DynamicQuantizeLinear: uint8 codes, and their 0-D scale and zero point."""
+    low = minimum(build.reshape(build.reduce("min", x, range(x.ndim)), ()), 0)
+    high = maximum(build.reshape(build.reduce("max", x, range(x.ndim)), ()), 0)
+    scale = select(low < high, (high - low) / 255, 1)
+    zero_point = round_to_codes(-low / scale, 0, UINT8)
+    return round_to_codes(x / scale, zero_point, UINT8), scale, zero_point
+
+
+def take(x: Tensor, indices: Any, axis: int) -> Tensor:
+    """A gather by constant indices, which is also a nearest-neighbour resize of one axis."""
+    return build.gather(x, constant(indices, INT32), axis)
+
+
+def resize_linear(x: Tensor, positions: np.ndarray, axis: int) -> Tensor:
+    """Floats interpolated along `axis` at real `positions`, which are first clipped to it."""
+    axis = build.check_axis(axis, x.ndim)
+    last = int(x.shape[axis]) - 1
+    fraction, below = np.modf(np.clip(positions, 0, last))
+    low, high = take(x, below, axis), take(x, np.minimum(below + 1, last), axis)
+    return fma(high - low, fraction.reshape(-1, *[1] * (x.ndim - 1 - axis)), low)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the plain convolution that gives every `stride`-th result of a transposed one."""
+
+    taps: list[int]  # of the filter; none where these results hold only the bias
+    dilation: int
+    padding: tuple[int, int]
+    skipped: int  # results at its start that are not wanted
+
+
+def _phases(taps: int, stride: int, dilation: int, before: int, length: int, outputs: int) -> list[_Phase]:
+    phases = []
+    for phase in range(min(stride, outputs)):
+        chosen = [tap for tap in reversed(range(taps)) if (phase + before - tap * dilation) % stride == 0]
+        offsets = [(phase + before - tap * dilation) // stride for tap in chosen] or [0]
+        padding = max(-offsets[0], 0), max(-(-outputs // stride) + offsets[-1] - length, 0)
+        phases.append(_Phase(chosen, dilation // math.gcd(stride, dilation), padding, max(offsets[0], 0)))
+    return phases
+
+
+def transposed_convolution(
+    x: Tensor,
+    w: Tensor,
+    size: Sequence[int],
+    *,
+    stride: Any = 1,
+    dilation: Any = 1,
+    before: Sequence[int] = (0, 0),
+    w_zero_point: Any = 0,
+    **terms: Any,
+) -> Tensor:
+    """Input pixel `i` and tap `k` add to result pixel `i * stride + k * dilation - before`, of `size` (height, width).
+
+    `w` and `terms` are as `build.convolution`'s. Each phase of the stride is a convolution by just its own taps.
+    """
+    if w.value is None or x.ndim != 4 or min(size) < 1:
+        raise ValueError(f"a transposed convolution needs constant weights, NHWC images and a size over 0, not {size}")
+    window = check_window(w.value.shape, stride, 0, dilation)
+    rows, columns = (
+        _phases(window.size[i], window.stride[i], window.dilation[i], before[i], int(x.shape[1 + i]), size[i])
+        for i in (0, 1)
+    )
+    height, width = (-(-size[i] // window.stride[i]) for i in (0, 1))
+    parts = []
+    for row, column in itertools.product(rows, columns):
+        filters, zero_point = w.value[:, row.taps][:, :, column.taps], w_zero_point
+        padding = row.padding, column.padding
+        if not filters.size:
+            shape = len(filters), max(len(row.taps), 1), max(len(column.taps), 1), filters.shape[3]
+            filters, zero_point = np.zeros(shape, w.dtype), 0
+        spacing = row.dilation, column.dilation
+        y = build.convolution(x, constant(filters), padding=padding, dilation=spacing, w_zero_point=zero_point, **terms)
+        y = build.slice_axis(y, 1, row.skipped, row.skipped + height)
+        parts.append(build.slice_axis(y, 2, column.skipped, column.skipped + width))
+    batch, channels = x.shape[0], w.shape[0]
+    y = build.reshape(build.concatenate(parts, 3), (batch, height, width, len(rows), len(columns), channels))
+    y = build.reshape(
+        build.transpose(y, (0, 1, 3, 2, 4, 5)), (batch, height * len(rows), width * len(columns), channels)
+    )
+    return build.slice_axis(build.slice_axis(y, 1, 0, size[0]), 2, 0, size[1])

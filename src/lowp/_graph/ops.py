@@ -1,0 +1,129 @@
+"""The graph's operators, as plain data. A result's shape and dtype are its tensor's, and are not repeated here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lowp._graph.sizes import Size
+from lowp._spec.stages import Stage
+from lowp._spec.window import Window
+
+LANES = 16  # the running results of a `Reduce`: one logical vector, whatever the CPU's width
+
+
+class Op:
+    """An operator. `reference.py` defines each, and native code gives the same bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    value: np.ndarray  # with any strides, and never written to
+
+
+class View(Op):
+    """The elements of the one input, arranged otherwise."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(View):
+    """In C order. One to the same shape only changes the coding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(View):
+    """Along each axis, element `i` is the input's `start + i * step`. A step may be negative."""
+
+    starts: tuple[Size, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(View):
+    """By NumPy's rules."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(Op):
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Op):
+    widths: tuple[tuple[int, int], ...]  # before and after each axis
+    value: np.generic
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Op):
+    """One of `primitives.PRIMITIVES`, on inputs that broadcast."""
+
+    primitive: str
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    """Keeps its axes, with size 1, and its dtype. Integer sums wrap, and "max" and "min" pass over NaN.
+
+    Of the reduced elements in C order, the i-th joins lane `i % LANES` as `lane = combine(element, lane)`. Lanes start
+    at 0, or at the far end of the dtype. Then `lanes = combine(upper half, lower half)` until one is left.
+    """
+
+    kind: Literal["sum", "max", "min"]
+    axes: tuple[int, ...]  # ascending
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Op):
+    """As a `Reduce` with one lane, over each window of NHWC images, row by row. Padding is passed over."""
+
+    kind: Literal["sum", "max"]
+    window: Window  # with explicit padding
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Op):
+    """`np.take(data, indices, axis)`. An index below 0 or past the end is an IndexError."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Op):
+    """`lowp.matmul`. The inputs are `a`, `b`, A's zero point, and perhaps a factor.
+
+    `a` and `b` have two axes or more. The zero point is 0-D int32. The factor is 0-D float32, and is the `row_scale` of
+    a `Dequantize` stage, though it may be any float.
+    """
+
+    b_zero_point: np.ndarray  # 0-D or (N,)
+    bias: np.ndarray | None
+    output: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Op):
+    """`lowp.conv2d`. The inputs are as a `Product`'s, and the second is constant."""
+
+    window: Window  # with explicit padding
+    groups: int
+    w_zero_point: np.ndarray  # 0-D or (N,)
+    bias: np.ndarray | None
+    output: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Op):
+    """In float32, on two axes or more. Each result starts at 0 and takes `fma(a[k], b[k], result)` in order of k."""

@@ -1,0 +1,170 @@
+"""What the sessions of all file formats share: their public methods, and the checks of names and feeds."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowp._graph.model import Step
+from lowp._spec.checks import as_array
+
+_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+
+
+class Port(NamedTuple):
+    """An input or output of a model, with onnxruntime's fields."""
+
+    name: str
+    shape: list[int | str | None] | None  # a size that may vary is a name or None
+    type: str  # such as "tensor(int8)"
+    dtype: np.dtype | None  # None for what is not a tensor
+
+    @classmethod
+    def of(cls, name: str, shape: Sequence[int | str | None] | None, dtype: np.dtype) -> Port:
+        type_name = _TYPE_NAMES.get(dtype.name, dtype.name)
+        return cls(name, None if shape is None else list(shape), f"tensor({type_name})", dtype)
+
+
+class Explanation(list[Step]):
+    """The steps of one run. It prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [("ms", "native", "kernel", "operators")]
+        for step in self:
+            operators = ", ".join(f"{source.kind} {source.name}" for source in step.operators)
+            rows.append((f"{1000 * step.seconds:.3f}", "yes" if step.native else "no", step.kernel, operators))
+        width = max(len(row[2]) for row in rows)
+        lines = [f"{ms:>9}  {native:6}  {kernel:{width}}  {names}".rstrip() for ms, native, kernel, names in rows]
+        total, native_steps = sum(step.seconds for step in self), sum(step.native for step in self)
+        return "\n".join([*lines, f"{1000 * total:9.3f}  in all; {native_steps} of {len(self)} steps are native"])
+
+    __repr__ = __str__
+
+
+class BaseSession(ABC):
+    """`names` are all the tensors that can be asked for. `optional` inputs have defaults, and are not listed."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        names: Collection[str],
+        lowp_nodes: Sequence[str],
+        optional: Sequence[Port] = (),
+    ) -> None:
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        self._ports = {port.name: port for port in (*inputs, *optional)}
+        self._output_names = tuple(port.name for port in outputs)
+        self._names, self._lowp_nodes = names, tuple(lowp_nodes)
+
+    @abstractmethod
+    def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
+        """Both arguments are checked, except that an input may be missing: see `_require`."""
+
+    @abstractmethod
+    def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
+        """The steps of that `_run`."""
+
+    @property
+    def lowp_nodes(self) -> list[str]:
+        """The products and convolutions that run on lowp. A node without a name goes by that of its output."""
+        return list(self._lowp_nodes)
+
+    def get_inputs(self) -> list[Port]:
+        """The inputs, each with a `name`, a `shape` and a `type`."""
+        return list(map(_private_copy, self._inputs))
+
+    def get_outputs(self) -> list[Port]:
+        """The outputs, each with a `name`, a `shape` and a `type`."""
+        return list(map(_private_copy, self._outputs))
+
+    def run(
+        self,
+        names: Sequence[str] | None = None,
+        feeds: Mapping[str, Any] | None = None,
+        *,
+        output_names: Sequence[str] | None = None,
+        input_feed: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """The tensors called `names`, inner ones too, or for None the model's outputs.
+
+        `output_names` and `input_feed` are onnxruntime's words for the same two arguments.
+        """
+        if output_names is not None:
+            names = _only("names", names, "output_names", output_names)
+        if input_feed is not None:
+            feeds = _only("feeds", feeds, "input_feed", input_feed)
+        return self._run(self._output_names if names is None else self._check_names(names), self._check_feeds(feeds))
+
+    def explain(self, feeds: Mapping[str, Any]) -> Explanation:
+        """Runs the model, and gives each step's operators, kernel and time, and whether it is native."""
+        return Explanation(self._explain(self._output_names, self._check_feeds(feeds)))
+
+    def _check_names(self, names: Any) -> tuple[str, ...]:
+        outputs = list(self._output_names)
+        if isinstance(names, str | Mapping) or not np.iterable(names):
+            raise TypeError(f"names must be None or a list such as {outputs}, not a {type(names).__name__}")
+        wanted = tuple(names)
+        for name in wanted:
+            if not isinstance(name, str):
+                raise TypeError(f"names must hold strings, such as {outputs[0]!r}, not {name!r}")
+            if name not in self._names:
+                similar = difflib.get_close_matches(name, self._names) or outputs
+                raise ValueError(f"names has {name!r}, which is not a tensor of the model; it has {similar}")
+        return wanted or self._output_names
+
+    def _check_feeds(self, feeds: Any) -> dict[str, Any]:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise TypeError(f"feeds must be a dict with the keys {self._input_names()}, not {reprlib.repr(feeds)}")
+        checked = {}
+        for name, value in feeds.items():
+            if name not in self._ports:
+                needed = self._input_names()
+                raise ValueError(f"feeds has {name!r}, which is not an input of the model; it needs {needed}")
+            checked[name] = _check_feed(self._ports[name], value)
+        return checked
+
+    def _input_names(self) -> list[str]:
+        return [port.name for port in self._inputs]
+
+    @staticmethod
+    def _require(needed: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
+        """The feeds called `needed`. Only a format knows which inputs the wanted tensors depend on."""
+        try:
+            return [feeds[name] for name in needed]
+        except KeyError:
+            missing = [name for name in needed if name not in feeds]
+            raise ValueError(f"feeds lacks {missing}; the model needs {list(needed)}") from None
+
+
+def _private_copy(port: Port) -> Port:
+    return port._replace(shape=None if port.shape is None else list(port.shape))
+
+
+def _only(name: str, value: Any, alias: str, alias_value: Any) -> Any:
+    if value is not None:
+        raise TypeError(f"{name} and {alias} are the same argument; pass only one")
+    return alias_value
+
+
+def _check_feed(port: Port, value: Any) -> Any:
+    dtype, shape = port.dtype, port.shape
+    if dtype is None:
+        return value
+    array = value if type(value) is np.ndarray else as_array(f"feeds[{port.name!r}]", value)
+    if array.dtype != dtype and not (dtype.kind == "O" and array.dtype.kind == "U"):
+        raise TypeError(
+            f"feeds[{port.name!r}] must be {dtype}, not {array.dtype}; convert it with np.asarray(..., '{dtype}')"
+        )
+    if shape is None or list(array.shape) == shape:
+        return array
+    fixed = [size if isinstance(size, int) else None for size in shape]
+    if len(fixed) != array.ndim or any(size not in (None, n) for size, n in zip(fixed, array.shape, strict=True)):
+        wanted = str(tuple(fixed)).replace("None", "any")
+        raise ValueError(f"feeds[{port.name!r}] must have shape {wanted}, not {array.shape}")
+    return array

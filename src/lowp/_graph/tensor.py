@@ -1,0 +1,181 @@
+"""The graph's one type, and its elementwise operations. A tensor never changes, and hashes by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowp._graph import ops, reference
+from lowp._graph.primitives import BOOL, DTYPES, PRIMITIVES
+from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, is_fixed
+from lowp._spec.checks import check_dtype
+
+
+class Coding(NamedTuple):
+    """`real = (code - zero_point) * scale`. With an `axis`, both are 1-D along it; without, they are scalars."""
+
+    scale: Any
+    zero_point: Any
+    axis: int | None = None
+
+
+class Source(NamedTuple):
+    """A node of the model's file."""
+
+    name: str
+    kind: str
+
+
+_label: ContextVar[tuple[Source, ...]] = ContextVar("label", default=())
+
+
+@contextmanager
+def labelled(*sources: Source) -> Iterator[None]:
+    """Tensors made inside come from these nodes."""
+    token = _label.set(sources)
+    try:
+        yield
+    finally:
+        _label.reset(token)
+
+
+def _operator(primitive: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        return apply(primitive, other, self) if reflected else apply(primitive, self, other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Tensor:
+    """The result of `op` on `inputs`. Operators work on the stored values: only `functions` read the coding."""
+
+    op: ops.Op
+    inputs: tuple[Tensor, ...]
+    shape: Shape
+    dtype: np.dtype
+    coding: Coding | None = None
+    label: tuple[Source, ...] = ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def value(self) -> np.ndarray | None:
+        """A constant's array."""
+        return self.op.value if isinstance(self.op, ops.Constant) else None
+
+    def coded(self, coding: Coding | None) -> Tensor:
+        """The same values, standing for other reals."""
+        return make(ops.Reshape(), [self], self.shape, self.dtype, coding)
+
+    def cast(self, dtype: Any) -> Tensor:
+        target = check_dtype("a tensor", dtype, DTYPES)
+        return self if target == self.dtype else make(ops.Map("cast"), [self], self.shape, target)
+
+    def bit_cast(self, dtype: Any) -> Tensor:
+        """Between int32 and float32."""
+        allowed = PRIMITIVES["bit_cast"].dtypes
+        check_dtype("bit_cast's operand", self.dtype, allowed)
+        return make(ops.Map("bit_cast"), [self], self.shape, check_dtype("bit_cast's result", dtype, allowed))
+
+    def __neg__(self) -> Tensor:
+        return apply("negative", self)
+
+    def __abs__(self) -> Tensor:
+        return apply("absolute", self)
+
+    def __invert__(self) -> Tensor:
+        return self ^ ~np.zeros((), self.dtype)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value while its graph is built; use select")
+
+    def __repr__(self) -> str:
+        name = self.op.primitive if isinstance(self.op, ops.Map) else type(self.op).__name__
+        return f"<{name}: {self.dtype} {self.shape}>"
+
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", reflected=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+
+
+def make(op: ops.Op, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype, coding: Coding | None = None) -> Tensor:
+    """A tensor, which is a constant if its inputs all are and it involves no symbol."""
+    tensor = Tensor(op, tuple(inputs), shape, dtype, coding, _label.get())
+    values = [source.op.value for source in tensor.inputs if isinstance(source.op, ops.Constant)]
+    if values and len(values) == len(tensor.inputs) and is_fixed((*shape, *getattr(op, "starts", ()))):
+        return replace(tensor, op=ops.Constant(reference.evaluate(tensor, values, {})), inputs=())
+    return tensor
+
+
+def placeholder(name: str, shape: Iterable[Any], dtype: Any, coding: Coding | None = None) -> Tensor:
+    """An input of a model. Each size is an integer or a bare symbol."""
+    return make(ops.Input(name), [], as_shape(shape), check_dtype(name, dtype, DTYPES), coding)
+
+
+def constant(value: Any, dtype: Any = None, coding: Coding | None = None) -> Tensor:
+    """It keeps `value` without a copy, so nothing may write to that later."""
+    array = np.asarray(int(value) if isinstance(value, Symbolic) else value, dtype)
+    array = array.astype(check_dtype("a constant", array.dtype, DTYPES), copy=False)
+    return make(ops.Constant(array), [], array.shape, array.dtype, coding)
+
+
+def as_tensor(value: Any, dtype: Any = None) -> Tensor:
+    """`value` if it is a tensor, and otherwise a constant of `dtype`."""
+    return value if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def _alike(primitive: str, operands: Iterable[Any]) -> list[Tensor]:
+    """Numbers and arrays take the dtype of the tensors beside them. Tensors are never converted."""
+    operands = list(operands)
+    dtypes = [x.dtype for x in operands if isinstance(x, Tensor)] or [np.asarray(operands[0]).dtype]
+    if len(set(dtypes)) > 1:
+        raise TypeError(f"the operands of {primitive} must have one dtype, not {' and '.join(map(str, dtypes))}")
+    check_dtype(f"the operands of {primitive}", dtypes[0], PRIMITIVES[primitive].dtypes)
+    return [as_tensor(x, dtypes[0]) for x in operands]
+
+
+def apply(primitive: str, *operands: Any) -> Tensor:
+    """One of `PRIMITIVES`, other than `select` and the casts. The result has no coding."""
+    inputs = _alike(primitive, operands)
+    dtype = BOOL if PRIMITIVES[primitive].compares else inputs[0].dtype
+    return make(ops.Map(primitive), inputs, broadcast_shapes(*(x.shape for x in inputs)), dtype)
+
+
+def select(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    check_dtype("a condition", condition.dtype, [BOOL])
+    inputs = [condition, *_alike("select", [if_true, if_false])]
+    return make(ops.Map("select"), inputs, broadcast_shapes(*(x.shape for x in inputs)), inputs[1].dtype)
+
+
+def fma(a: Any, b: Any, c: Any) -> Tensor:
+    return apply("fma", a, b, c)
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    """`b` if either is NaN."""
+    return apply("minimum", a, b)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    """`b` if either is NaN."""
+    return apply("maximum", a, b)
+
+
+def clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    """NaN stays NaN."""
+    return minimum(high, maximum(low, x))
