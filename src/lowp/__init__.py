@@ -45,6 +45,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _Module:
     """The optional parts import their libraries only when they are first used."""
-    if name in ("gpu", "onnx", "torch"):
+    if name in ("gpu", "onnx", "tflite", "torch"):
         return _importlib.import_module(f"lowp.{name}")
     raise AttributeError(f"module 'lowp' has no attribute {name!r}")

@@ -1,0 +1,137 @@
+"""Elementwise operators on two tensors, and conversions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lowp._graph import functions
+from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUMBERS
+from lowp._graph.tensor import Tensor, apply, clip, maximum, minimum, select
+from lowp._spec.checks import check_dtype, limits
+from lowp.tflite._fixed_point import Multiplier, rescale, shift_right
+from lowp.tflite._node import CODES, RANGES, Node, Translator, Unsupported, centred, coding_of, fused_activation
+
+_PLAIN = (INT32, INT64, FLOAT32)
+
+
+def _operands(node: Node, dtypes: tuple[np.dtype, ...] = NUMBERS) -> tuple[Tensor, Tensor]:
+    a, b = node.input(0, dtypes), node.input(1, dtypes)
+    check_dtype("its second input", b.dtype, [a.dtype])
+    return a, b
+
+
+def _activate(y: Tensor, activation: str) -> Tensor:
+    """Without an activation, LiteRT still clamps floats to the finite ones."""
+    least, most = (np.finfo(FLOAT32).min, np.finfo(FLOAT32).max) if y.dtype == FLOAT32 else limits(y.dtype)
+    low, high = RANGES[activation]
+    return clip(y, max(low, least), min(high, most))
+
+
+def _on_one_scale(a: Tensor, b: Tensor, headroom: int) -> tuple[Tensor, Tensor, float]:
+    """Both as int32 steps of one size, and that size."""
+    common = 2 * float(max(coding_of(a).scale, coding_of(b).scale))
+    a, b = (rescale(centred(x), Multiplier.of(float(coding_of(x).scale) / common), headroom) for x in (a, b))
+    return a, b, common / 2**headroom
+
+
+def _shifts_to_output(node: Node, a: Tensor, b: Tensor) -> list[int] | None:
+    """The right shifts that give `a` and `b` the output's scale, if all three scales are powers of two."""
+    logs = [math.log2(coding.scale) for coding in (coding_of(a), coding_of(b), node.coding)]
+    if any(abs(log - round(log)) >= 1e-3 for log in logs):
+        return None
+    shifts = [round(logs[2]) - round(log) for log in logs[:2]]
+    return shifts if min(shifts) == 0 and max(shifts) < 32 else None
+
+
+def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
+    (a, b), options = _operands(node), node.options(options_name)
+    activation = fused_activation(options)
+    if a.dtype in _PLAIN:
+        return _activate(apply(primitive, a, b), activation)
+    if a.dtype == INT16 and options.PotScaleInt16() and (shifts := _shifts_to_output(node, a, b)):
+        a, b = shift_right(centred(a), shifts[0]), shift_right(centred(b), shifts[1])
+        return node.to_codes(apply(primitive, a, b), activation)
+    a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
+    return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / float(node.coding.scale))), activation)
+
+
+def _multiply(node: Node) -> Tensor:
+    (a, b), activation = _operands(node), fused_activation(node.options("MulOptions"))
+    if a.dtype in _PLAIN:
+        return _activate(a * b, activation)
+    multiplier = Multiplier.of(coding_of(a).scale * coding_of(b).scale / node.coding.scale)
+    return node.to_codes(rescale(centred(a) * centred(b), multiplier), activation)
+
+
+def _divide(node: Node) -> Tensor:
+    a, b = _operands(node, (INT32, FLOAT32))
+    return _activate(a / b, fused_activation(node.options("DivOptions")))
+
+
+def _squared_difference(node: Node) -> Tensor:
+    a, b = _operands(node, (INT8, INT32, FLOAT32))
+    if a.dtype in _PLAIN:
+        difference = a - b
+        return difference * difference
+    a, b, step = _on_one_scale(a, b, 7)
+    difference = a - b
+    return node.to_codes(rescale(difference * difference, Multiplier.of(step * step / float(node.coding.scale))))
+
+
+def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
+    a, b = _operands(node, (BOOL, *_PLAIN))
+    return apply(primitive, b, a) if swap else apply(primitive, a, b)
+
+
+def round_floats(steps: Tensor, low: Any, high: Any) -> Tensor:
+    """To the nearest int32 from `low` to `high`, with ties away from zero. NaN gives `low`."""
+    bounded = minimum(maximum(steps, low), high)
+    # A whole half would carry the float just under a tie over it.
+    nudge = np.nextafter(np.float32(0.5), np.float32(0))
+    return (bounded + select(bounded < 0, -nudge, nudge)).cast(INT32)
+
+
+def _quantize(node: Node) -> Tensor:
+    x = node.input(0, (*CODES, FLOAT32))
+    if node.dtype not in CODES:
+        raise Unsupported(f"to {node.dtype}")
+    scale, zero_point, _ = node.coding
+    if x.dtype != FLOAT32:
+        return node.to_codes(rescale(centred(x), Multiplier.of(float(coding_of(x).scale) / float(scale))))
+    low, high = limits(node.dtype)
+    return (round_floats(x / scale, low - zero_point, high - zero_point) + zero_point).cast(node.dtype)
+
+
+def _dequantize(node: Node) -> Tensor:
+    x = node.input(0, CODES)
+    if x.coding is None or x.coding.axis is None:
+        coding_of(x)
+    return functions.dequantize(x)
+
+
+TRANSLATORS: dict[str, Translator] = {
+    "ADD": partial(_add_or_subtract, "add", "AddOptions"),
+    "SUB": partial(_add_or_subtract, "subtract", "SubOptions"),
+    "MUL": _multiply,
+    "DIV": _divide,
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "MAXIMUM": lambda node: maximum(*_operands(node)),
+    "MINIMUM": lambda node: minimum(*_operands(node)),
+    "NEG": lambda node: -node.input(0, _PLAIN),
+    "SQRT": lambda node: apply("sqrt", node.input(0, [FLOAT32])),
+    "EQUAL": partial(_compare, "equal"),
+    "NOT_EQUAL": partial(_compare, "not_equal"),
+    "LESS": partial(_compare, "less"),
+    "LESS_EQUAL": partial(_compare, "less_equal"),
+    "GREATER": partial(_compare, "less", swap=True),
+    "GREATER_EQUAL": partial(_compare, "less_equal", swap=True),
+    "LOGICAL_NOT": lambda node: ~node.input(0, [BOOL]),
+    "SELECT_V2": lambda node: select(node.input(0), node.input(1), node.input(2)),
+    "CAST": lambda node: node.input(0).cast(node.dtype),
+    "QUANTIZE": _quantize,
+    "DEQUANTIZE": _dequantize,
+}

@@ -1,0 +1,201 @@
+"""A .tflite file's main graph as plain data. Each call into the schema is slow, so few fields are read."""
+
+from __future__ import annotations
+
+import math
+import os
+import reprlib
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tflite
+
+from lowp._graph.tensor import Coding
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+# What following a wrong offset, or using a wrong field, can raise. The schema package verifies nothing.
+DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, struct.error)
+MAX_RANK = 8
+MAX_ELEMENTS = 2**30
+
+
+def _names(enum: type) -> dict[int, str]:
+    return {number: name for name, number in vars(enum).items() if not name.startswith("_")}
+
+
+_OPERATORS, _TYPES = _names(tflite.BuiltinOperator), _names(tflite.TensorType)
+_CODED = ("int4", "int8", "uint8", "int16")
+_DTYPES = {name: np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")}
+_DTYPES["int4"] = _DTYPES["int8"]
+_EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4  # every field of it has its default
+
+
+class Declared(NamedTuple):
+    """What the file says of a tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    dtype: np.dtype | None  # None for a type that lowp lacks
+    coding: Coding | None
+    value: np.ndarray | None
+
+
+class Operator(NamedTuple):
+    kind: str
+    inputs: list[int]  # -1 for one that is left out
+    outputs: list[int]
+    table: Any
+
+    def options(self, name: str) -> Any:
+        """The options, as the schema's class called `name`."""
+        options = getattr(tflite, name)()
+        found = self.table.BuiltinOptionsType() == getattr(tflite.BuiltinOptions, name) and self.table.BuiltinOptions()
+        options.Init(*((found.Bytes, found.Pos) if found else _EMPTY_TABLE))
+        return options
+
+
+def check_shape(name: str, shape: Sequence[Any]) -> None:
+    # An empty tensor's other sizes count too: they size loops and tables.
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
+        raise ValueError(
+            f"{name} has the shape {reprlib.repr(tuple(shape))}, but a tensor may have at most "
+            f"{MAX_RANK} axes and {MAX_ELEMENTS} elements, and no negative size"
+        )
+
+
+def read(source: ModelSource) -> File:
+    if isinstance(source, bytes | bytearray | memoryview):
+        data, name = bytes(source), "path_or_bytes"
+    elif isinstance(source, str | os.PathLike):
+        data, name = Path(source).read_bytes(), repr(os.fspath(source))
+    else:
+        raise TypeError(f"path_or_bytes must be a path or a .tflite file's bytes, not a {type(source).__name__}")
+    if data[4:8] != b"TFL3":
+        raise ValueError(f"{name} is not a .tflite model: its bytes 4 to 7 are {data[4:8]!r}, not b'TFL3'")
+    try:
+        return File(data)
+    except DAMAGE as error:
+        raise ValueError(f"{name} is a damaged .tflite model; download or convert it again: {error}") from error
+
+
+def vector(found: Any) -> np.ndarray:
+    """The schema package gives 0 for a vector that is absent."""
+    return found if isinstance(found, np.ndarray) else np.empty(0, np.int32)
+
+
+class File:
+    """Constants are views of `data`."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._model = data, tflite.Model.GetRootAs(data)
+        self._allowance = 4 * len(data)
+        if self._model.Version() != 3 or not self._model.SubgraphsLength():
+            raise ValueError(f"it needs schema version 3 and a graph, but has version {self._model.Version()}")
+        graph = self._model.Subgraphs(0)
+        self._buffer_count = self._model.BuffersLength()
+        self._taken_names: set[str] = set()
+        self.tensors = [self._tensor(graph.Tensors(i), i) for i in range(graph.TensorsLength())]
+        self.inputs, self.outputs = self._indices(graph.InputsAsNumpy()), self._indices(graph.OutputsAsNumpy())
+        if not self.outputs or len(set(self.inputs)) < len(self.inputs):
+            raise ValueError("it has no output, or lists an input twice")
+        kinds = {i: self._kind(self._model.OperatorCodes(i)) for i in range(self._model.OperatorCodesLength())}
+        self.operators = [self._operator(graph.Operators(i), kinds) for i in range(graph.OperatorsLength())]
+        self.signatures = {i: self._signature(graph.Tensors(i), i) for i in (*self.inputs, *self.outputs)}
+
+    def _spend(self, items: int) -> None:
+        """Entries may share what they point to, so a small file could otherwise take any time to read."""
+        self._allowance -= items
+        if self._allowance < 0:
+            raise ValueError("its entries hold far more than its size")
+
+    def _indices(self, found: Any, lowest: int = 0) -> list[int]:
+        self._spend(len(vector(found)))
+        indices = vector(found).tolist()
+        if not all(lowest <= index < len(self.tensors) for index in indices):
+            raise ValueError(f"it refers to the tensors {reprlib.repr(indices)}, but has {len(self.tensors)}")
+        return indices
+
+    def _text(self, found: bytes | None) -> str:
+        self._spend(len(found or b""))
+        return (found or b"").decode(errors="replace")
+
+    def _kind(self, code: Any) -> str:
+        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+        kind = _OPERATORS.get(number, f"builtin operator {number}")
+        return f"custom operator {self._text(code.CustomCode())!r}" if kind == "CUSTOM" else kind
+
+    def _operator(self, table: Any, kinds: dict[int, str]) -> Operator:
+        inputs, outputs = self._indices(table.InputsAsNumpy(), -1), self._indices(table.OutputsAsNumpy())
+        if (code := table.OpcodeIndex()) not in kinds:
+            raise ValueError(f"it refers to operator code {code}, but has {len(kinds)}")
+        return Operator(kinds[code], inputs, outputs, table)
+
+    def _signature(self, table: Any, index: int) -> list[int | None]:
+        """The shape, with None for each size that may vary."""
+        shape, signature = self.tensors[index].shape, vector(table.ShapeSignatureAsNumpy())
+        if len(signature) != len(shape):
+            return list(shape)
+        return [None if wanted < 0 else size for size, wanted in zip(shape, signature, strict=True)]
+
+    def _tensor(self, table: Any, index: int) -> Declared:
+        name = self._text(table.Name())
+        while not name or name in self._taken_names:
+            name += f"#{index}"
+        self._taken_names.add(name)
+        shape = tuple(vector(table.ShapeAsNumpy())[: MAX_RANK + 1].tolist())
+        check_shape(repr(name), shape)
+        type_name = _TYPES.get(table.Type(), "unknown").lower()
+        quantization = table.Quantization() if type_name in _CODED else None
+        if quantization and quantization.DetailsType():
+            type_name = f"{type_name} in blocks"
+        stored = self._buffer(table.Buffer())
+        if stored.size and table.Sparsity():
+            type_name = f"sparse {type_name}"
+        if type_name not in _DTYPES:
+            return Declared(name, shape, type_name, None, None, None)
+        coding = quantization and self._coding(quantization, name, shape)
+        has_value = stored.size or 0 in shape
+        value = self._value(stored, name, shape, type_name) if has_value else None
+        return Declared(name, shape, type_name, _DTYPES[type_name], coding, value)
+
+    def _buffer(self, index: int) -> np.ndarray:
+        if not index:
+            return vector(None)
+        if index >= self._buffer_count:
+            raise ValueError(f"it refers to buffer {index}, but has {self._buffer_count}")
+        buffer = self._model.Buffers(index)
+        inline = vector(buffer.DataAsNumpy())
+        if inline.size or (offset := buffer.Offset()) <= 1:
+            return inline
+        return np.frombuffer(self._data, np.uint8, buffer.Size(), offset)
+
+    def _value(self, stored: np.ndarray, name: str, shape: tuple[int, ...], type_name: str) -> np.ndarray:
+        count, dtype = math.prod(shape), _DTYPES[type_name]
+        needed = (count + 1) // 2 if type_name == "int4" else count * dtype.itemsize
+        if stored.size < needed:
+            raise ValueError(f"{name!r}, of {type_name} {shape}, needs {needed} bytes but has {stored.size}")
+        stored = stored.view(np.uint8)[:needed]
+        if type_name == "int4":
+            self._spend(needed // 16)  # tied weights are unpacked once for each user
+            pairs = stored.view(np.int8)
+            return np.stack([pairs << 4 >> 4, pairs >> 4], 1).ravel()[:count].reshape(shape)
+        values = stored != 0 if type_name == "bool" else np.require(stored.view(dtype), requirements="A")
+        return values.reshape(shape)
+
+    def _coding(self, table: Any, name: str, shape: tuple[int, ...]) -> Coding | None:
+        scales, zero_points = vector(table.ScaleAsNumpy()), vector(table.ZeroPointAsNumpy())
+        if not scales.size:
+            return None
+        if len(zero_points) not in (1, len(scales)):
+            raise ValueError(f"{name!r} has {len(scales)} scales, but {len(zero_points)} zero points")
+        if len(scales) == 1:
+            return Coding(scales[0], int(zero_points[0]))
+        axis = table.QuantizedDimension()
+        if not 0 <= axis < len(shape) or shape[axis] != len(scales):
+            raise ValueError(f"{name!r} has {len(scales)} scales along axis {axis} of the shape {shape}")
+        return Coding(scales, np.broadcast_to(zero_points, scales.shape), axis)

@@ -1,0 +1,166 @@
+"""Convolutions and matrix products. docs/arithmetic.md says which stage each of LiteRT's kernels has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tflite
+
+from lowp._graph import build, functions
+from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
+from lowp._graph.tensor import Tensor
+from lowp._spec.checks import check_dtype
+from lowp._spec.stages import Accumulator, FixedPoint, FloatScale, Stage
+from lowp.tflite._file import check_shape
+from lowp.tflite._fixed_point import Multiplier
+from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation
+from lowp.tflite._windows import geometry, image_shape, window_of
+
+_MAX_TRANSPOSED_STRIDE = 32  # each phase of the stride is a convolution of its own
+
+
+def _weights(node: Node, rank: int, axis: int) -> Tensor:
+    """Input 1, with any scales per channel along `axis`."""
+    w = node.input(1, (INT8, UINT8))
+    if w.ndim != rank or 0 in w.shape:
+        raise ValueError(f"its weights must have {rank} axes and not be empty, but have the shape {w.shape}")
+    if w.coding is None:
+        raise Unsupported("on weights without a scale")
+    if w.coding.axis not in (None, axis):
+        raise ValueError(f"its weights' scales must run along axis {axis}, not {w.coding.axis}")
+    return w
+
+
+def _filters(node: Node, axis: int) -> Tensor:
+    if node.input(1).value is None:
+        raise Unsupported("whose weights are not constant")
+    return _weights(node, 4, axis)
+
+
+def _bias(node: Node, index: int) -> np.ndarray | None:
+    if node.optional(index) is None:
+        return None
+    bias = node.constant(index, "bias")
+    check_dtype("its bias", bias.dtype, [INT32, INT64])
+    return bias.ravel()
+
+
+def _real_scale(node: Node, x: Tensor, w: Tensor) -> np.ndarray:
+    assert w.coding is not None
+    return float(coding_of(x).scale) * np.asarray(w.coding.scale, np.float64) / float(node.coding.scale)
+
+
+def _codes(node: Node, options: Any) -> dict[str, Any]:
+    """A stage's keywords."""
+    clamp = node.code_range(fused_activation(options))
+    return {"zero_point": node.coding.zero_point, "dtype": node.dtype, "clamp": clamp}
+
+
+def _has_wide_sums(x: Tensor, bias: np.ndarray | None) -> bool:
+    return x.dtype == INT16 and (bias is None or bias.dtype == INT64)
+
+
+def _convolution_terms(node: Node, x: Tensor, w: Tensor, bias: np.ndarray | None, options: Any) -> dict[str, Any]:
+    assert w.coding is not None
+    rounding = "q15" if _has_wide_sums(x, bias) else "double"
+    return {
+        "x_zero_point": coding_of(x).zero_point,
+        "w_zero_point": w.coding.zero_point if w.dtype == UINT8 else 0,
+        "bias": bias,
+        "output": FixedPoint.from_scale(_real_scale(node, x, w), rounding=rounding, **_codes(node, options)),
+        "coding": node.coding,
+    }
+
+
+def _convolve(node: Node, x: Tensor, w: Tensor, options: Any) -> Tensor:
+    window = window_of(options, w.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
+    groups = image_shape(x)[3] // int(w.shape[3])
+    terms = _convolution_terms(node, x, w, _bias(node, 2), options)
+    return build.convolution(x, w, groups=groups, **geometry(window, x), **terms)
+
+
+def _convolution(node: Node) -> Tensor:
+    return _convolve(node, node.input(0, CODES), _filters(node, 0), node.options("Conv2DOptions"))
+
+
+def _depthwise(node: Node) -> Tensor:
+    x, w = node.input(0, CODES), _filters(node, 3)
+    return _convolve(node, x, build.transpose(w, (3, 1, 2, 0)), node.options("DepthwiseConv2DOptions"))
+
+
+def _transposed_convolution(node: Node) -> Tensor:
+    x, w, options = node.input(2, CODES), _filters(node, 0), node.options("TransposeConvOptions")
+    _, height, width, channels = shape = node.integers(0, "output shape")
+    check_shape("its output", shape)
+    if (shape[0], channels) != (image_shape(x)[0], w.shape[0]):
+        raise ValueError(f"its output shape {shape} does not fit the input's {x.shape} and the weights' {w.shape}")
+    window = window_of(options, w.shape[1:3])
+    if max(window.stride) > _MAX_TRANSPOSED_STRIDE:
+        raise Unsupported(f"with a stride over {_MAX_TRANSPOSED_STRIDE}")
+    before = window.padding_for(0, height)[0], window.padding_for(1, width)[0]
+    terms = _convolution_terms(node, x, w, _bias(node, 3), options)
+    return functions.transposed_convolution(x, w, (height, width), stride=window.stride, before=before, **terms)
+
+
+def _fully_connected(node: Node) -> Tensor:
+    x, w, bias = node.input(0, CODES), _weights(node, 2, 0), _bias(node, 2)
+    options = node.options("FullyConnectedOptions")
+    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise Unsupported("with shuffled weights")
+    assert w.coding is not None
+    stage: Stage = FloatScale(_real_scale(node, x, w), rounding="away", **_codes(node, options))
+    return build.product(
+        x if options.KeepNumDims() and x.ndim > 1 else build.reshape(x, (-1, w.shape[1])),
+        build.transpose(w, (1, 0)),
+        a_zero_point=coding_of(x).zero_point,
+        b_zero_point=w.coding.zero_point if w.coding.axis is None else 0,
+        bias=bias,
+        output=stage,
+        coding=node.coding,
+    )
+
+
+def _swap_last_axes(x: Tensor) -> Tensor:
+    return build.transpose(x, (*range(x.ndim - 2), -1, -2))
+
+
+def _batch_matmul(node: Node) -> Tensor:
+    a, b, options = node.input(0, (INT8, INT16)), node.input(1, (INT8, INT16)), node.options("BatchMatMulOptions")
+    if b.dtype != a.dtype or node.dtype != a.dtype:
+        raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")
+    scale = float(coding_of(a).scale) * float(coding_of(b).scale) / float(node.coding.scale)
+    a, b = _swap_last_axes(a) if options.AdjX() else a, _swap_last_axes(b) if options.AdjY() else b
+    if a.dtype == INT16:
+        return node.to_codes(_rescale_wide(_sixteen_bit_product(a, b), Multiplier.of(scale)))
+    return build.product(
+        a,
+        b,
+        a_zero_point=coding_of(a).zero_point,
+        b_zero_point=coding_of(b).zero_point,
+        output=FixedPoint.from_scale(scale, zero_point=node.coding.zero_point),
+        coding=node.coding,
+    )
+
+
+def _sixteen_bit_product(a: Tensor, b: Tensor) -> Tensor:
+    """A product's right operand has 8 bits, so each byte of `b` takes one."""
+    high, low = (b >> 8).cast(INT8), b.cast(UINT8)
+    return (build.product(a, high, output=Accumulator(INT64)) << 8) + build.product(a, low, output=Accumulator(INT64))
+
+
+def _rescale_wide(sums: Tensor, multiplier: Multiplier) -> Tensor:
+    """`FixedPoint`'s "q15", on int64."""
+    shift = 15 - multiplier.exponent
+    if shift < 1:
+        raise ValueError(f"its scales give a multiplier of about 2**{multiplier.exponent}, which must be under 2**14")
+    return ((sums * multiplier.short_fraction + (1 << shift - 1)) >> shift).cast(INT32)
+
+
+TRANSLATORS: dict[str, Translator] = {
+    "BATCH_MATMUL": _batch_matmul,
+    "CONV_2D": _convolution,
+    "DEPTHWISE_CONV_2D": _depthwise,
+    "FULLY_CONNECTED": _fully_connected,
+    "TRANSPOSE_CONV": _transposed_convolution,
+}

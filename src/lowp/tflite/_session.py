@@ -1,0 +1,64 @@
+"""The session: a graph for each shape of the inputs, and a model for each choice of tensors."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from lowp._graph.model import Model, Step
+from lowp._graph.session import BaseSession, Port
+from lowp._graph.tensor import Tensor
+from lowp.tflite import _products
+from lowp.tflite._file import File, ModelSource, read
+from lowp.tflite._translate import translate
+
+_Shapes = tuple[tuple[int, ...], ...]
+_MODELS_KEPT = 8
+
+
+class Session(BaseSession):
+    """A quantized .tflite model. Every tensor has the bits that LiteRT's reference kernels give it.
+
+    `path_or_bytes` is a file's path or its contents. Many threads may call `run` at once.
+    """
+
+    def __init__(self, path_or_bytes: ModelSource) -> None:
+        file = read(path_or_bytes)
+        shapes = tuple(file.tensors[index].shape for index in file.inputs)
+        tensors = translate(file, shapes)
+        products = [operator for operator in file.operators if operator.kind in _products.TRANSLATORS]
+        super().__init__(
+            inputs=[_port(file, index, tensors) for index in file.inputs],
+            outputs=[_port(file, index, tensors) for index in file.outputs],
+            names=dict.fromkeys(tensors),
+            lowp_nodes=[file.tensors[operator.outputs[0]].name for operator in products],
+        )
+        self._needed = self._input_names()
+        self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, {shapes: tensors}))
+
+    def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[np.ndarray]:
+        arrays = self._require(self._needed, feeds)
+        return self._model(names, *[array.shape for array in arrays]).run(*arrays)
+
+    def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
+        arrays = self._require(self._needed, feeds)
+        return self._model(names, *[array.shape for array in arrays]).explain(*arrays)
+
+
+def _port(file: File, index: int, tensors: dict[str, Tensor]) -> Port:
+    name, signature = file.tensors[index].name, file.signatures[index]
+    shape = [int(size) for size in tensors[name].shape]
+    if len(signature) != len(shape):
+        return Port.of(name, shape, tensors[name].dtype)
+    varying = [None if wanted is None else size for size, wanted in zip(shape, signature, strict=True)]
+    return Port.of(name, varying, tensors[name].dtype)
+
+
+def _build(file: File, graphs: dict[_Shapes, dict[str, Tensor]], names: tuple[str, ...], *shapes: Any) -> Model:
+    try:
+        tensors = graphs.get(shapes) or translate(file, shapes)
+    except ValueError as error:
+        raise ValueError(f"feeds of the shapes {list(shapes)} do not suit this model: {error}") from error
+    return Model([tensors[file.tensors[index].name] for index in file.inputs], [tensors[name] for name in names])

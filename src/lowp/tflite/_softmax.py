@@ -1,0 +1,74 @@
+"""SOFTMAX in integers, over the last axis."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from lowp._graph import build
+from lowp._graph.primitives import INT16, INT32, UINT8
+from lowp._graph.tensor import Coding, Tensor, apply, clip, constant, minimum, select
+from lowp._spec.checks import limits
+from lowp.tflite._fixed_point import Multiplier, exp_of_negative, reciprocal, rescale, shift_right, times
+from lowp.tflite._node import CODES, Node, Translator, coding_of
+from lowp.tflite._tables import interpolate, knots
+
+_EXP_STEP = 10 / 65535  # the 16-bit table of exp spans -10 to 0
+
+
+def _softmax(node: Node) -> Tensor:
+    x = node.input(0, CODES)
+    beta = np.float32(node.options("SoftmaxOptions").Beta())
+    if not 0 < beta < np.inf:
+        raise ValueError(f"its beta must be above 0, not {beta}")
+    if node.dtype not in (x.dtype, INT16):
+        raise ValueError(f"its output must be {x.dtype} or int16, not {node.dtype}")
+    scale, largest = coding_of(x).scale, build.reduce("max", x, [-1])
+    if x.dtype == INT16:
+        return _of_sixteen_bits(x.cast(INT32) - largest.cast(INT32), float(scale * beta))
+    return _of_eight_bits((largest - x).cast(UINT8), float(scale) * float(beta), node.dtype)
+
+
+def _exp_table(step: float) -> Tensor:
+    """`exp(-gap * step)` in Q0 for each gap, and 0 where the argument might not fit Q5."""
+    multiplier = Multiplier.of(min(step * 2**26, 2**31 - 1))
+    gaps = constant(np.arange(256), INT32)
+    largest_gap = (31 << 26) >> max(multiplier.exponent, 0)
+    return select(gaps <= largest_gap, exp_of_negative(rescale(-gaps, multiplier)), 0)
+
+
+def _of_eight_bits(gaps: Tensor, step: float, dtype: np.dtype) -> Tensor:
+    weights = build.gather(_exp_table(step), gaps)
+    total = build.reduce("sum", shift_right(weights, 12), [-1])  # in Q12
+    zeros = apply("leading_zeros", total)
+    inverse = reciprocal(((total << zeros) >> 1) & 2**31 - 1)
+    shift = (12 + 31 - 8 * dtype.itemsize) - zeros
+    # A longer shift than int32 has leaves nothing.
+    shares = shift_right(times(weights, select(shift > 31, 0, inverse)), minimum(shift, 31))
+    low, high = limits(dtype)
+    return minimum(shares + low, high).cast(dtype)
+
+
+@cache
+def _sixteen_bit_tables() -> tuple[np.ndarray, np.ndarray]:
+    """exp(x) from -10 to 0, and 1 / (1 + x) from 0 to 1."""
+    target = Coding(2 / 65535, 0)
+    return (
+        knots(np.exp, Coding(_EXP_STEP, 2**15 - 1), target, np.float64),
+        knots(lambda x: 1 / (1 + x), Coding(1 / 65535, -(2**15)), target, np.float64),
+    )
+
+
+def _of_sixteen_bits(differences: Tensor, step: float) -> Tensor:
+    exp_table, inverse_table = _sixteen_bit_tables()
+    arguments = rescale(differences, Multiplier.of(step / _EXP_STEP)) + (2**15 - 1)
+    weights = interpolate(exp_table, clip(arguments, *limits(INT16)))
+    total = build.reduce("sum", weights, [-1])
+    zeros = apply("leading_zeros", total)
+    normalized = shift_right(total << zeros - 1, 14)
+    inverse = interpolate(inverse_table, clip(normalized - 3 * 2**15, *limits(INT16)))
+    return clip(shift_right(weights * inverse, 31 - zeros), 0, 2**15 - 1).cast(INT16)
+
+
+TRANSLATORS: dict[str, Translator] = {"SOFTMAX": _softmax}

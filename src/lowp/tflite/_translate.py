@@ -1,0 +1,93 @@
+"""From a file's operators to lowp's graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowp._graph.tensor import Source, Tensor, constant, labelled, placeholder
+from lowp.tflite import _activations, _arithmetic, _movement, _products, _reductions, _resize, _softmax
+from lowp.tflite._file import DAMAGE, Declared, File, Operator, check_shape
+from lowp.tflite._node import Node, Unsupported
+
+TRANSLATORS = {
+    kind: translator
+    for module in (_activations, _arithmetic, _movement, _products, _reductions, _resize, _softmax)
+    for kind, translator in module.TRANSLATORS.items()
+}
+
+
+def translate(file: File, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
+    """Every tensor that has a value, by name, for inputs of these shapes.
+
+    As in LiteRT, all other shapes follow from those of the inputs, whatever the file declares.
+    """
+    tensors = {d.name: constant(d.value, coding=d.coding) for d in file.tensors if d.value is not None}
+    missing: Counter[str] = Counter()
+    for index, shape in zip(file.inputs, shapes, strict=True):
+        declared = file.tensors[index]
+        if declared.dtype is None:
+            missing[f"an input of {declared.type}"] += 1
+        else:
+            tensors[declared.name] = placeholder(declared.name, shape, declared.dtype, declared.coding)
+    for operator in file.operators:
+        outputs = [file.tensors[index] for index in operator.outputs]
+        source = Source(outputs[0].name if outputs else "", operator.kind)
+        try:
+            with labelled(source), np.errstate(all="ignore"):
+                tensors.update(_results(file, operator, tensors))
+        except Unsupported as form:
+            missing[f"{operator.kind} {form}".strip()] += 1
+            tensors.update(_stand_ins(outputs))
+        except DAMAGE as error:
+            if not missing:  # otherwise a stand-in may be to blame
+                raise ValueError(f"the model's {operator.kind} {source.name!r} is not valid: {error}") from error
+            tensors.update(_stand_ins(outputs))
+    if missing:
+        listed = ", ".join(f"{form} ({count} times)" if count > 1 else form for form, count in missing.items())
+        raise ValueError(
+            f"the model has operators that lowp.tflite does not support: {listed}. "
+            "It runs models whose activations are quantized too: convert with a representative dataset"
+        )
+    if unset := [file.tensors[index].name for index in file.outputs if file.tensors[index].name not in tensors]:
+        raise ValueError(f"the model is not valid: no operator computes its outputs {unset}")
+    return tensors
+
+
+def _stand_ins(outputs: list[Declared]) -> dict[str, Tensor]:
+    """They let translation go on, so that one error names all that is missing."""
+    return {d.name: placeholder(d.name, d.shape, d.dtype, d.coding) for d in outputs if d.dtype is not None}
+
+
+def _results(file: File, operator: Operator, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if operator.kind not in TRANSLATORS:
+        raise Unsupported
+    inputs = [None if index < 0 else file.tensors[index] for index in operator.inputs]
+    outputs = [file.tensors[index] for index in operator.outputs]
+    for declared in (*inputs, *outputs):
+        if declared and declared.dtype is None:
+            raise Unsupported(f"on {declared.type}")
+    if packed := [declared.type for declared in outputs if declared.type == "int4"]:
+        raise Unsupported(f"to {packed[0]}")
+    if unset := [declared.name for declared in inputs if declared and declared.name not in tensors]:
+        raise ValueError(f"nothing before it computes its inputs {unset}")
+    if not outputs or any(declared.name in tensors and 0 not in declared.shape for declared in outputs):
+        raise ValueError("it has no output, or one that has a value already")
+    node = Node(operator.kind, [tensors[d.name] if d else None for d in inputs], outputs, operator.options)
+    found = TRANSLATORS[operator.kind](node)
+    results = found if isinstance(found, list) else [found]
+    if len(results) != len(outputs):
+        raise ValueError(f"it must have {len(results)} outputs, not {len(outputs)}")
+    return {declared.name: _as_declared(y, declared) for y, declared in zip(results, outputs, strict=True)}
+
+
+def _as_declared(y: Tensor, declared: Declared) -> Tensor:
+    check_shape("its output", y.shape)
+    if y.dtype != declared.dtype:
+        raise ValueError(f"its output must be {y.dtype}, not {declared.type}")
+    per_channel = any(coding and coding.axis is not None for coding in (y.coding, declared.coding))
+    if per_channel and y.shape != declared.shape:
+        raise Unsupported("with a scale per channel")
+    return y if not per_channel and y.coding == declared.coding else y.coded(declared.coding)
