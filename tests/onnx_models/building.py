@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 from hypothesis import strategies as st
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 from lowp.onnx import Session
 
@@ -22,8 +22,8 @@ def scales(rng, shape=(), around=0.02):
 
 def node(op_type, inputs, outputs, **attributes):
     """Names are separated by spaces, and `_` is an omitted one."""
-    inputs = ["" if name == "_" else name for name in inputs.split()]
-    return helper.make_node(op_type, inputs, outputs.split(), **attributes)
+    inputs, outputs = (["" if name == "_" else name for name in names.split()] for names in (inputs, outputs))
+    return helper.make_node(op_type, inputs, outputs, **attributes)
 
 
 def declare(name, like):
@@ -53,6 +53,13 @@ def one_node(op_type, feeds, constants=None, opset=21, **attributes):
     return model([node(op_type, inputs, "y", **attributes)], feeds, given, opset=opset)
 
 
+def parsed(text, opset=17, **constants):
+    """A model from a graph in ONNX's text syntax."""
+    proto = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "{MICROSOFT}": 1]>\n{text}')
+    proto.graph.initializer.extend(graph([], {}, constants).initializer)
+    return proto
+
+
 def on_lowp(proto, feeds):
     return Session(proto).run(None, feeds)[0]
 
@@ -61,7 +68,7 @@ def runtime(proto, fuse=True):
     """With `fuse=False`, onnxruntime runs a QDQ model as written: in floats."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     options.add_session_config_entry("session.qdqisint8allowed", "1")
     if not fuse:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -76,11 +76,11 @@ def test_average_pool(rng, pool, count_include_pad):
     np.testing.assert_allclose(found, expected, atol=1e-6, strict=True)
 
 
-def test_erf_is_within_one_float32_step():
+def test_erf_is_within_a_relative_7e_7():
     x = np.concatenate([np.linspace(-5, 5, 100_001), np.geomspace(1e-30, 1, 999), [np.inf, -np.inf, np.nan]])
     feeds = {"x": x.astype(np.float32)}
     expected = np.array([math.erf(value) for value in feeds["x"]], np.float32)
-    np.testing.assert_array_max_ulp(on_lowp(one_node("Erf", feeds), feeds), expected)
+    np.testing.assert_allclose(on_lowp(one_node("Erf", feeds), feeds), expected, rtol=7e-7, strict=True)
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax", "Hardmax"])

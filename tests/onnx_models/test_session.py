@@ -57,8 +57,8 @@ def test_what_is_not_a_model_is_refused(tmp_path):
 def test_a_graph_that_cannot_run_is_refused_on_loading():
     with pytest.raises(ValueError, match=r"node 'product' \(MatMulInteger\) needs 'w'"):
         Session(model([PRODUCT], FEEDS))
-    with pytest.raises(NotImplementedError, match=r"node 'z' \(com\.microsoft\.BiasGelu\) cannot run"):
-        Session(model([PRODUCT, node("BiasGelu", "y y", "z", domain="com.microsoft")], FEEDS, {"w": W}))
+    with pytest.raises(NotImplementedError, match=r"node 'z' \(com\.microsoft\.Inverse\) cannot run"):
+        Session(model([PRODUCT, node("Inverse", "y", "z", domain="com.microsoft")], FEEDS, {"w": W}))
 
 
 def test_the_session_and_the_callers_model_do_not_affect_each_other():

@@ -1,4 +1,4 @@
-"""Run quantized ONNX models, with their products and convolutions on lowp."""
+"""Run quantized ONNX models natively."""
 
 from importlib.util import find_spec as _find_spec
 

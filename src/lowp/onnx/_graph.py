@@ -1,112 +1,91 @@
-"""Loading a model, and what is known about its tensors before it runs."""
+"""One graph of a model, the main one or a node's: its nodes in order, and which of them give and read each tensor."""
 
 from __future__ import annotations
 
-import os
-import reprlib
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from graphlib import TopologicalSorter
 
 import numpy as np
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
-from lowp.onnx._node import Node, standard_domain
-
-ModelSource = str | os.PathLike | bytes | onnx.ModelProto
-
-
-def load_model(source: ModelSource) -> onnx.ModelProto:
-    """The model, with its own functions written out in place."""
-    if not isinstance(source, ModelSource):
-        raise TypeError(f"path_or_model must be a path, bytes or an onnx.ModelProto, not {reprlib.repr(source)}")
-    described = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
-    try:
-        if isinstance(source, onnx.ModelProto):
-            model = source
-        else:
-            model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(os.fspath(source))
-    except DecodeError as error:
-        raise ValueError(f"path_or_model must be an ONNX model, but {described} is damaged or not one") from error
-    if not model.graph.output:
-        raise ValueError(f"path_or_model must be an ONNX model, but {described} holds no graph with an output")
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+from lowp._graph.session import Port
+from lowp.onnx._node import Node
+from lowp.onnx._reading import to_array
 
 
 class Graph:
-    """A model's main graph. It shares nothing with the model, which the caller may go on to change."""
+    """`outer` are the names that it may read from the graphs around it."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        opsets = {standard_domain(opset.domain): opset.version for opset in model.opset_import}
-        self.inputs = {
-            value.name: onnx.TypeProto.FromString(value.type.SerializeToString()) for value in model.graph.input
-        }
-        self.outputs = [value.name for value in model.graph.output]
-        self.constants = {tensor.name: _read(tensor.name, tensor) for tensor in model.graph.initializer}
+    def __init__(
+        self,
+        proto: onnx.GraphProto,
+        opsets: Mapping[str, int],
+        constants: Mapping[str, np.ndarray],
+        outer: Collection[str] = (),
+    ) -> None:
+        self.outer = tuple(outer)
+        self.inputs = {value.name: _port(value) for value in proto.input}
+        self.outputs = [_port(value) for value in proto.output]
+        self.constants = {**constants, **{tensor.name: to_array(tensor.name, tensor) for tensor in proto.initializer}}
         self.nodes: list[Node] = []
-        for proto in model.graph.node:
-            node = Node(proto, opsets)
-            if node.kind == "Constant" and (tensor := node.attribute("value")) is not None:
-                self.constants[node.outputs[0]] = _read(node.outputs[0], tensor)
+        for entry in proto.node:
+            if entry.op_type == "Constant" and not entry.domain and entry.attribute[0].name == "value":
+                self.constants[entry.output[0]] = to_array(entry.output[0], entry.attribute[0].t)
             else:
-                self.nodes.append(node)
-        self.producers = {name: node for node in self.nodes for name in node.outputs}
-        self._consumers: dict[str, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            for name in node.inputs:
-                self._check_defined(name, str(node))
-                self._consumers[name].append(node)
-        for name in self.outputs:
-            self._check_defined(name, "the model's output")
-        # ONNX wants nodes in order, but onnxruntime does not, so models exist that are not.
-        sources = {node: [self.producers[n] for n in node.inputs if n in self.producers] for node in self.nodes}
-        self.ordered_nodes = list(TopologicalSorter(sources).static_order())
-        self._types = self._infer_types(opsets)
-
-    def defines(self, name: str) -> bool:
-        return name in self.producers or name in self.constants or name in self.inputs
-
-    def only_consumer(self, name: str) -> Node | None:
-        """The node that reads this tensor, if nothing else needs it."""
-        consumers = self._consumers[name]
-        return consumers[0] if len(consumers) == 1 and name not in self.outputs else None
-
-    def element_type(self, name: str) -> int:
-        """A TensorProto data type; UNDEFINED where unknown."""
-        return self._types.get(name, onnx.TypeProto()).tensor_type.elem_type
-
-    def shape(self, name: str) -> tuple[int | None, ...] | None:
-        """The tensor's shape, with None for whatever is unknown."""
-        return declared_shape(self._types.get(name, onnx.TypeProto()))
-
-    def _check_defined(self, name: str, reader: str) -> None:
-        if name and not self.defines(name):
+                self.nodes.append(Node(entry, opsets))
+        self.producers = {name: node for node in self.nodes for name in node.outputs if name}
+        self.names = {*self.producers, *self.constants, *self.inputs, *outer}
+        self.readers = Counter(name for node in self.nodes for name in node.inputs)
+        self.readers.update(port.name for port in self.outputs)
+        for name in self.readers.keys() - self.names - {""}:
+            reader = next((str(node) for node in self.nodes if name in node.inputs), "the model's output")
             raise ValueError(f"{reader} needs {name!r}, which no input, node or dense initializer of the model gives")
+        self.ordered_nodes = self._in_order()
 
-    def _infer_types(self, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:
-        """ONNX's inference, on a copy without the weights: it is quick, and under protobuf's limit of 2 GB."""
-        helper = onnx.helper
-        given = {
-            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-            for name, value in self.constants.items()
-        } | self.inputs
-        nodes = [node.proto for node in self.ordered_nodes if node.proto.domain in opsets and not node.subgraphs]
-        graph = helper.make_graph(nodes, "types", [helper.make_value_info(*item) for item in given.items()], [])
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*item) for item in opsets.items()])
-        return {value.name: value.type for value in onnx.shape_inference.infer_shapes(model).graph.value_info} | given
+    def _in_order(self) -> list[Node]:
+        """ONNX wants nodes in order, but onnxruntime does not, so models exist that are not."""
+        places = {node: place for place, node in enumerate(self.nodes)}
+        sources = {node: [self.producers[name] for name in node.inputs if name in self.producers] for node in places}
+        if all(places[source] < place for node, place in places.items() for source in sources[node]):
+            return list(self.nodes)
+        return list(TopologicalSorter(sources).static_order())
 
 
-def declared_shape(declared: onnx.TypeProto) -> tuple[int | None, ...] | None:
-    if not declared.tensor_type.HasField("shape"):
-        return None
-    # Some exporters write -1 for a free size.
-    return tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in declared.tensor_type.shape.dim
-    )
+def needed_by(names: Iterable[str], nodes: list[Node], given: Collection[str] = ()) -> tuple[list[Node], set[str]]:
+    """Those of `nodes`, which are in order, that `names` depend on, and the other tensors that are then read."""
+    missing, chosen = {name for name in names if name not in given}, []
+    for node in reversed(nodes):
+        if not missing.isdisjoint(node.outputs):
+            chosen.append(node)
+            missing.difference_update(node.outputs)
+            missing.update(name for name in node.inputs if name and name not in given)
+    return chosen[::-1], missing
 
 
-def _read(name: str, tensor: onnx.TensorProto) -> np.ndarray:
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise ValueError(f"path_or_model keeps {name!r} in an external file that is not loaded; pass the model's path")
-    return onnx.numpy_helper.to_array(tensor)
+def _port(value: onnx.ValueInfoProto) -> Port:
+    declared = value.type.tensor_type
+    shape = list(map(_size, declared.shape.dim)) if declared.HasField("shape") else None
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if declared.elem_type else None
+    return Port(value.name, shape, _type_name(value.type), dtype)
+
+
+def _size(declared: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    is_fixed = declared.HasField("dim_value") and declared.dim_value >= 0  # some exporters write -1 for a free size
+    return declared.dim_value if is_fixed else declared.dim_param or None
+
+
+def _type_name(declared: onnx.TypeProto) -> str:
+    """As onnxruntime spells it."""
+    match declared.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(declared.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(declared.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({_element_name(declared.map_type.key_type)},{_type_name(declared.map_type.value_type)})"
+    return f"tensor({_element_name(declared.tensor_type.elem_type)})"
+
+
+def _element_name(element: int) -> str:
+    return onnx.TensorProto.DataType.Name(element).lower()

@@ -2,71 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import onnx
 
-Operator = Callable[..., np.ndarray]
-"""Computes a node's only output from its inputs, where None stands for an omitted one."""
+from lowp._graph.tensor import Source
 
-
-class Step(NamedTuple):
-    """What a session runs: one node, or several fused into one."""
-
-    node: Node
-    inputs: Sequence[str]  # "" is an omitted input
-    outputs: Sequence[str]
-    run: Callable[..., Sequence[Any]]
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
 class Node:
-    """A private copy of a NodeProto, with the opsets that give it its meaning."""
+    """A NodeProto that nothing changes, with the opsets that give it its meaning."""
 
     def __init__(self, proto: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
-        self.proto = onnx.NodeProto()
-        self.proto.CopyFrom(proto)
-        self.proto.domain = domain = standard_domain(proto.domain)
-        self.opsets = opsets
+        self.proto, self.opsets = proto, opsets
+        domain = standard_domain(proto.domain)
         self.kind = f"{domain}.{proto.op_type}" if domain else proto.op_type
-        self.outputs = [name for name in proto.output if name]
-        self.name = proto.name or next(iter(self.outputs), "")
-        self.subgraphs = [attribute.g for attribute in self.proto.attribute if attribute.HasField("g")]
-        captured = [name for graph in self.subgraphs for name in _outer_names(graph, opsets)]
-        self.inputs: list[str] = [*proto.input, *dict.fromkeys(captured)]
+        self.outputs: list[str] = list(proto.output)  # "" is an omitted one, as in `inputs`
+        self.name = proto.name or next(filter(None, self.outputs), "")
+        self.subgraphs = {attribute.name: attribute.g for attribute in proto.attribute if attribute.HasField("g")}
+        outer = [name for graph in self.subgraphs.values() for name in outer_names(graph, opsets)]
+        self.captured = list(dict.fromkeys(outer))
+        self.inputs: list[str] = [*proto.input, *self.captured]
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.kind})"
 
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.kind)
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 0)
+
+    @property
+    def is_random(self) -> bool:
+        inner = (Node(proto, self.opsets) for graph in self.subgraphs.values() for proto in graph.node)
+        return self.kind.startswith(_RANDOM) or any(node.is_random for node in inner)
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
+        return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
     def input(self, index: int) -> str:
         return self.inputs[index] if index < len(self.inputs) else ""
 
-    def attribute(self, name: str, default: Any = None) -> Any:
-        for attribute in self.proto.attribute:
-            if attribute.name == name:
-                value = onnx.helper.get_attribute_value(attribute)
-                return value.decode() if isinstance(value, bytes) else value
-        return default
+    def rewritten(self, op_type: str, inputs: Sequence[str], /, **attributes: Any) -> Node:
+        """A standard operator with this node's name and outputs."""
+        return Node(onnx.helper.make_node(op_type, inputs, self.outputs, self.name, **attributes), self.opsets)
 
-    def nested(self) -> Iterator[Node]:
-        """This node, then those of its subgraphs at any depth."""
-        yield self
-        for graph in self.subgraphs:
-            for proto in graph.node:
-                yield from Node(proto, self.opsets).nested()
-
-
-def with_omitted(inputs: Sequence[Any], count: int) -> Sequence[Any]:
-    """`count` inputs, with None for those that the node leaves off the end."""
-    return [*inputs, *[None] * (count - len(inputs))]
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error raised inside names this node."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"in {self}")
+            raise
 
 
 def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def _outer_names(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> list[str]:
+def outer_names(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> list[str]:
     """The tensors that a subgraph reads from the graphs around it."""
     nodes = [Node(proto, opsets) for proto in graph.node]
     own = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from onnx.reference.ops import op_gru, op_lstm, op_rnn
 
-from lowp.onnx._node import with_omitted
-
 
 def _strict(op_type: str, base: Any, default_activations: list[str]) -> type:
     def run(self: Any, *inputs: Any, **attributes: Any) -> Any:
-        x, _, _, _, lengths, *_ = with_omitted(inputs, 5)
+        x, lengths = inputs[0], inputs[4] if len(inputs) > 4 else None
         ignored = {name: attributes[name] for name in ("clip", "input_forget") if attributes.get(name)}
         activations = attributes.get("activations") or []
         if any(name.lower() != default for name, default in zip(activations, itertools.cycle(default_activations))):

@@ -1,0 +1,78 @@
+"""Sliding windows that the evaluator gets wrong. Each makes one NumPy pass per tap."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lowp.onnx._node import Node
+from lowp.onnx._numpy.evaluator import Operator
+from lowp.onnx._windows import Axis, window_axes, with_ceil_mode
+
+
+def _taps(axes: Sequence[Axis], counts: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[slice]]]:
+    """Each tap, with the pixels of the padded image that it meets in `counts` windows."""
+    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
+        starts = [index * axis.dilation for index, axis in zip(tap, axes, strict=True)]
+        steps = [axis.stride for axis in axes]
+        yield tap, [slice(start, start + n * step, step) for start, n, step in zip(starts, counts, steps, strict=True)]
+
+
+def max_pool(node: Node) -> Operator:
+    """With the indices of the maxima, which count through the whole input."""
+
+    def run(x: np.ndarray) -> list[np.ndarray]:
+        sizes = x.shape[2:]
+        given = window_axes(node, sizes, node.attribute("kernel_shape"))
+        axes = [with_ceil_mode(node, axis, size) for axis, size in zip(given, sizes, strict=True)]
+        pixels = np.arange(math.prod(sizes)).reshape(sizes, order="F" if node.attribute("storage_order") else "C")
+        images = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes))
+        widths = [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)]
+        values, places = np.pad(x, widths), np.pad(images * pixels.size + pixels, widths, constant_values=-1)
+        counts = [(size - axis.span) // axis.stride + 1 for axis, size in zip(axes, values.shape[2:], strict=True)]
+        best, at = np.zeros((*x.shape[:2], *counts), x.dtype), np.full((*x.shape[:2], *counts), -1, np.int64)
+        for _, region in _taps(axes, counts):
+            value, place = values[:, :, *region], places[:, :, *region]
+            is_better = (place >= 0) & ((at < 0) | (value > best))
+            best, at = np.where(is_better, value, best), np.where(is_better, place, at)
+        return [best, at]
+
+    return run
+
+
+def conv_transpose(node: Node) -> Operator:
+    groups = node.attribute("group", 1)
+
+    def run(x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None) -> list[np.ndarray]:
+        (batch, channels, *sizes), per_group = x.shape, w.shape[1]
+        axes = window_axes(node, sizes, w.shape[2:])
+        kept = [_kept(node, index, axes[index], sizes[index]) for index in range(-len(sizes), 0)]
+        reaches = [size * axis.stride + axis.span for axis, size in zip(axes, sizes, strict=True)]
+        room = [max(reach, part.stop) for reach, part in zip(reaches, kept, strict=True)]
+        y = np.zeros((batch, groups * per_group, *room), x.dtype)
+        columns = x.reshape(batch, groups, channels // groups, math.prod(sizes))
+        for tap, region in _taps(axes, sizes):
+            rows = w[(..., *tap)].reshape(groups, channels // groups, per_group).transpose(0, 2, 1)
+            y[:, :, *region] += (rows @ columns).reshape(*y.shape[:2], *sizes)
+        y = y[:, :, *kept]
+        return [y if bias is None else y + bias.reshape(-1, *[1] * len(sizes))]
+
+    return run
+
+
+def _kept(node: Node, index: int, axis: Axis, size: int) -> slice:
+    """The part of a transposed convolution's full result that its padding leaves, along axis `index` from the end."""
+    extra, auto_pad = node.attribute("output_padding"), node.attribute("auto_pad", "")
+    full = (size - 1) * axis.stride + axis.span + (extra[index] if extra else 0)
+    if shape := node.attribute("output_shape"):
+        length = shape[index]
+    elif auto_pad.startswith("SAME"):
+        length = min(size * axis.stride, full)
+    else:
+        return slice(axis.before, full - axis.after)
+    total = max(full - length, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return slice(before, before + length)

@@ -1,0 +1,143 @@
+"""Reading a model so that each weight is in memory once.
+
+`onnx.load` holds a weight three times: in the file's bytes, in the message, and in the array made from it. Here the
+large initializers go straight from the file into arrays of their own, and protobuf parses what is left.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import reprlib
+import sys
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+
+ModelSource = str | os.PathLike | bytes | onnx.ModelProto
+
+_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | _DELIMITED
+_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER << 3 | _DELIMITED
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _DELIMITED
+_LARGE_BYTES = 4096
+
+
+class Contents(NamedTuple):
+    """It shares nothing with the caller's model, which may go on to change."""
+
+    model: onnx.ModelProto  # without its main graph's initializers, and with its own functions written out in place
+    initializers: dict[str, np.ndarray]
+
+
+def read_model(source: ModelSource) -> Contents:
+    if not isinstance(source, ModelSource):
+        raise TypeError(f"path_or_model must be a path, bytes or an onnx.ModelProto, not {reprlib.repr(source)}")
+    described = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+    try:
+        if isinstance(source, onnx.ModelProto):
+            model, initializers = _copy(source)
+        elif isinstance(source, bytes):
+            model, initializers = _parse(io.BytesIO(source), None)
+        else:
+            model, initializers = _open(os.fsdecode(source))
+    except DecodeError as error:
+        raise ValueError(f"path_or_model must be an ONNX model, but {described} is damaged or not one") from error
+    if not model.graph.output:
+        raise ValueError(f"path_or_model must be an ONNX model, but {described} holds no graph with an output")
+    return Contents(onnx.inliner.inline_local_functions(model) if model.functions else model, initializers)
+
+
+def to_array(name: str, tensor: onnx.TensorProto, folder: str | None = None) -> np.ndarray:
+    if folder is None and onnx.external_data_helper.uses_external_data(tensor):
+        raise ValueError(f"path_or_model keeps {name!r} in an external file that is not loaded; pass the model's path")
+    return onnx.numpy_helper.to_array(tensor, folder or "")
+
+
+def _copy(source: onnx.ModelProto) -> Contents:
+    graph = onnx.GraphProto(node=source.graph.node, input=source.graph.input, output=source.graph.output)
+    model = onnx.ModelProto(
+        ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
+    )
+    return Contents(model, {tensor.name: to_array(tensor.name, tensor) for tensor in source.graph.initializer})
+
+
+def _open(path: str) -> Contents:
+    file_format = onnx.serialization.registry.get_format_from_file_extension(os.path.splitext(path)[1])
+    if file_format not in (None, "protobuf"):
+        return _copy(onnx.load(path))
+    with open(path, "rb") as file:
+        return _parse(file if file.seekable() else io.BytesIO(file.read()), os.path.dirname(os.path.abspath(path)))
+
+
+def _parse(file: BinaryIO, folder: str | None) -> Contents:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    model_bytes, graph_bytes, initializers = bytearray(), bytearray(), {}
+    for graph_end in _fields(file, size, _GRAPH, model_bytes):
+        for tensor_end in _fields(file, graph_end, _INITIALIZER, graph_bytes):
+            name, value = _read_tensor(file, tensor_end, folder)
+            initializers[name] = value
+    model = onnx.ModelProto.FromString(bytes(model_bytes))
+    model.graph.MergeFromString(bytes(graph_bytes))
+    if folder is not None:
+        onnx.load_external_data_for_model(model, folder)
+    return Contents(model, initializers)
+
+
+def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.ndarray]:
+    raw = None
+    if (size := end - file.tell()) < _LARGE_BYTES:
+        tensor = onnx.TensorProto.FromString(file.read(size))
+    else:
+        header = bytearray()
+        for raw_end in _fields(file, end, _RAW_DATA, header):
+            raw = file.read(raw_end - file.tell())
+        tensor = onnx.TensorProto.FromString(bytes(header))
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    except KeyError:
+        raise DecodeError(f"{tensor.name!r} has no known data type") from None
+    if raw is None and dtype.kind in "biuf" and tensor.HasField("raw_data"):
+        raw = tensor.raw_data
+    if raw is not None:
+        if dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little":
+            return tensor.name, np.frombuffer(raw, dtype).reshape(tensor.dims)
+        tensor.raw_data = raw  # such as 4-bit codes, two to a byte
+    return tensor.name, to_array(tensor.name, tensor, folder)
+
+
+def _fields(file: BinaryIO, end: int, wanted: int, others: bytearray) -> Iterator[int]:
+    """Where each field with the key `wanted` ends, for the caller to read up to. The rest are added to `others`."""
+    while (start := file.tell()) < end:
+        key = _read_varint(file)
+        if key & 7 in _FIXED_SIZES:
+            size = _FIXED_SIZES[key & 7]
+        elif key & 7 in (_VARINT, _DELIMITED):
+            number = _read_varint(file)
+            size = number if key & 7 == _DELIMITED else 0
+        else:
+            raise DecodeError(f"the field at byte {start} has no known wire type")
+        stop = file.tell() + size
+        if stop > end:
+            raise DecodeError(f"the field at byte {start} is cut short")
+        if key == wanted:
+            yield stop
+        else:
+            file.seek(start)
+            others += file.read(stop - start)
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 64, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise DecodeError("a number is cut short or too long")

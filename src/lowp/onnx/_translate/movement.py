@@ -1,0 +1,265 @@
+"""Operators that only move elements. Where they can, they move codes and sizes, and build nothing from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lowp._graph import build, functions, ops
+from lowp._graph.primitives import INT32, INT64
+from lowp._graph.sizes import Shape, Size, broadcast_shapes, count
+from lowp._graph.tensor import Tensor, constant, select
+from lowp.onnx._node import Node
+from lowp.onnx._translate.codes import Dequantized, along_axis, has_one_scale
+from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.values import (
+    Deferred,
+    Encoding,
+    NoGraphForm,
+    Sizes,
+    Value,
+    are_sizes,
+    entries,
+    from_sizes,
+    integers,
+    known,
+    sizes,
+    tensor,
+)
+
+
+def rearranged(x: Value, move: Callable[[Tensor], Tensor], follow: Callable[[int], int | None] | None = None) -> Value:
+    """`move` applied to `x`. `follow` says where an axis goes if it stays whole, so that its scales can go with it."""
+    if isinstance(x, Sizes):
+        places = move(constant(np.arange(x.entries.size).reshape(x.entries.shape))).value
+        if places is not None:
+            return from_sizes(x.entries.ravel()[places], x.dtype)
+    if not isinstance(x, Dequantized):
+        return move(tensor(x))
+    codes, (scale, zero_point, axis) = move(x.codes), x.encoding
+    if axis is None:
+        return replace(x, codes=codes)
+    if follow and (new_axis := follow(axis)) is not None:
+        return replace(x, codes=codes, encoding=along_axis(known(scale), known(zero_point), new_axis, codes.ndim))
+    scales, zero_points = (move(build.broadcast(term, x.shape)) for term in (scale, zero_point))
+    return Dequantized(codes, Encoding(scales, zero_points)).tensor
+
+
+def transpose_once(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """It joins with a transpose just before it."""
+    if isinstance(x.op, ops.Transpose) and len(axes) == x.ndim:
+        return build.transpose(x.inputs[0], [x.op.axes[axis] for axis in axes])
+    return build.transpose(x, axes)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return transpose_once(x, (0, *range(2, x.ndim), 1))
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return transpose_once(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def transposed(x: Value, axes: Sequence[int]) -> Value:
+    order = [build.check_axis(axis, x.ndim) for axis in axes]
+    return x if order == list(range(x.ndim)) else rearranged(x, partial(transpose_once, axes=order), order.index)
+
+
+def reshaped(x: Value, shape: Sequence[Size]) -> Value:
+    def follow(axis: int) -> int | None:
+        new = build.reshape(build.broadcast(constant(False), x.shape), shape).shape
+        outer = count(x.shape[:axis])
+        return next((i for i, size in enumerate(new) if size == x.shape[axis] and count(new[:i]) == outer), None)
+
+    return rearranged(x, partial(build.reshape, shape=shape), follow)
+
+
+def _sliced(x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Value:
+    axis = build.check_axis(axis, x.ndim)
+    move = partial(build.slice_axis, axis=axis, start=start, stop=stop, step=step)
+    return rearranged(x, move, lambda kept: None if kept == axis else kept)
+
+
+def listed(node: Node, name: str, given: Value | None) -> Any:
+    """Integers that are an attribute in old opsets and an input in new ones."""
+    return node.attribute(name) if given is None else integers(given)
+
+
+@translates("Identity")
+def identity(_: Node, x: Value) -> Value:
+    return x
+
+
+@translates("Dropout")
+def dropout(_: Node, x: Value, _ratio: Any = None, training: Value | None = None) -> Value:
+    if training is not None and known(training).any():
+        raise NoGraphForm
+    return x
+
+
+@translates("Transpose")
+def transpose(node: Node, x: Value) -> Value:
+    return transposed(x, node.attribute("perm") or range(x.ndim)[::-1])
+
+
+@translates("Reshape")
+def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
+    wanted = node.attribute("shape") if shape is None else sizes(shape)
+    if not node.attribute("allowzero"):
+        wanted = [x.shape[axis] if axis < x.ndim and size == 0 else size for axis, size in enumerate(wanted)]
+    return reshaped(x, wanted)
+
+
+@translates("Flatten")
+def flatten(node: Node, x: Value) -> Value:
+    axis = node.attribute("axis", 1)
+    return reshaped(x, (count(x.shape[:axis]), count(x.shape[axis:])))
+
+
+@translates("Squeeze")
+def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    chosen = listed(node, "axes", axes) or [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = {build.check_axis(axis, x.ndim) for axis in chosen}
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@translates("Unsqueeze")
+def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    chosen, shape = listed(node, "axes", axes), list(x.shape)
+    for axis in sorted(build.check_axis(axis, x.ndim + len(chosen)) for axis in chosen):
+        shape.insert(axis, 1)
+    return reshaped(x, shape)
+
+
+@translates("Expand")
+def expand(_: Node, x: Value, shape: Value) -> Value:
+    return rearranged(x, partial(build.broadcast, shape=broadcast_shapes(tuple(sizes(shape)), x.shape)))
+
+
+@translates("Tile")
+def tile(_: Node, x: Value, repeats: Value) -> Value:
+    pairs = list(zip(sizes(repeats), x.shape, strict=True))
+    spaced = reshaped(x, [size for _, length in pairs for size in (1, length)])
+    spread = rearranged(spaced, partial(build.broadcast, shape=list(itertools.chain(*pairs))))
+    return reshaped(spread, [times * length for times, length in pairs])
+
+
+@translates("Slice")
+def slice_(node: Node, x: Value, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Value:
+    firsts, lasts = (node.attribute("starts"), node.attribute("ends")) if starts is None else map(sizes, (starts, ends))
+    chosen = listed(node, "axes", axes) or range(len(firsts))
+    strides = listed(node, "steps", steps) or [1] * len(firsts)
+    for axis, start, stop, step in zip(chosen, firsts, lasts, strides, strict=True):
+        # Going backwards from before the start, ONNX still gives the first element, and Python does not.
+        x = _sliced(x, axis, 0 if step < 0 and start < -x.shape[axis] else start, stop, step)
+    return x
+
+
+@translates("Split")
+def split(node: Node, x: Value, lengths: Value | None = None) -> tuple[Value, ...]:
+    axis, parts = node.attribute("axis", 0), len(node.outputs)
+    size = x.shape[build.check_axis(axis, x.ndim)]
+    widths = node.attribute("split") if lengths is None else sizes(lengths)
+    if not widths:
+        widths = [-(-size // parts)] * parts
+    elif sum(widths) != size or len(widths) != parts:
+        raise ValueError(f"split must be {parts} sizes that add up to {size}, not {widths}")
+    return tuple(_sliced(x, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(widths)]))
+
+
+@translates("Gather")
+def gather(node: Node, x: Value, indices: Value) -> Value:
+    axis = build.check_axis(node.attribute("axis", 0), x.ndim)
+    size, places = x.shape[axis], tensor(indices)
+    if places.value is not None and places.value.size == 1 and -size <= (index := places.value.item()) < size:
+        row = _sliced(x, axis, index, index + 1 or None)
+        return reshaped(row, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
+    from_end = places + functions.size_as_tensor(size, places.dtype)
+    return gathered(x, select((places < 0) & (from_end >= 0), from_end, places), axis)
+
+
+def gathered(x: Value, places: Tensor, axis: int = 0) -> Value:
+    """Of a quantized table, only the chosen rows are dequantized."""
+    move = partial(build.gather, indices=places, axis=axis)
+    if isinstance(x, Dequantized) and x.encoding.axis == axis:
+        scales, zero_points = (build.gather(term, places) for term in x.encoding[:2])
+        return Dequantized(move(x.codes), Encoding(scales, zero_points)).tensor
+    return rearranged(x, move, lambda kept: kept if kept < axis else kept + places.ndim - 1)
+
+
+@dataclass(eq=False)
+class Joined(Deferred):
+    """Codes with different scales, side by side. Quantizing each part by itself needs no float copy of the whole."""
+
+    parts: Sequence[Dequantized]
+    axis: int
+
+    @property
+    def shape(self) -> Shape:
+        return build.concatenate([part.codes.cast(INT32) for part in self.parts], self.axis).shape
+
+    def build(self) -> Tensor:
+        return build.concatenate([part.tensor for part in self.parts], self.axis)
+
+    def quantized(self, output: Encoding) -> Tensor:
+        return build.concatenate([part.quantized(output) for part in self.parts], self.axis)
+
+
+@translates("Concat")
+def concat(node: Node, *parts: Any) -> Value:
+    axis, first = node.attribute("axis", 1), parts[0]
+    if are_sizes(*parts):
+        return from_sizes(np.concatenate([entries(part) for part in parts], axis), first.dtype)
+    if not all(map(has_one_scale, parts)):
+        return build.concatenate([tensor(part) for part in parts], axis)
+    if all(part.encoding.is_same(first.encoding) for part in parts):
+        return Dequantized(build.concatenate([part.codes for part in parts], axis), first.encoding)
+    return Joined(parts, axis)
+
+
+@translates("Pad")
+def pad(node: Node, x: Value, pads: Any = None, value: Value | None = None, axes: Any = None) -> Value:
+    amounts, mode = listed(node, "pads", pads), node.attribute("mode", "constant")
+    chosen = range(x.ndim) if axes is None else integers(axes)
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        x = _sliced(x, axis, -before if before < 0 else None, after if after < 0 else None)
+        widths[axis] = max(before, 0), max(after, 0)
+    if mode != "constant":
+        for axis, width in enumerate(widths):
+            if any(width):
+                places = np.pad(np.arange(int(x.shape[axis]), dtype=INT64), width, mode)
+                x = rearranged(x, partial(functions.take, indices=places, axis=axis))
+        return x
+    filler = node.attribute("value", 0) if value is None or 0 in value.shape else known(value).item()
+    if isinstance(x, Dequantized) and x.encoding.axis is None and filler == 0:
+        zero_point = x.encoding.zero_point.value
+        if zero_point is not None:
+            return replace(x, codes=build.pad(x.codes, widths, zero_point))
+    return build.pad(tensor(x), widths, filler)
+
+
+@translates("DepthToSpace")
+def depth_to_space(node: Node, x: Value) -> Value:
+    (batch, depth, height, width), block = x.shape, node.attribute("blocksize")
+    channels = depth // block**2
+    if node.attribute("mode", "DCR") == "DCR":
+        tiles = transposed(reshaped(x, (batch, block, block, channels, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        tiles = transposed(reshaped(x, (batch, channels, block, block, height, width)), (0, 1, 4, 2, 5, 3))
+    return reshaped(tiles, (batch, channels, height * block, width * block))
+
+
+@translates("SpaceToDepth")
+def space_to_depth(node: Node, x: Value) -> Value:
+    if node.attribute("mode", "DCR") != "DCR":
+        raise NoGraphForm
+    (batch, channels, height, width), block = x.shape, node.attribute("blocksize")
+    rows, columns = height // block, width // block
+    tiles = transposed(reshaped(x, (batch, channels, rows, block, columns, block)), (0, 3, 5, 1, 2, 4))
+    return reshaped(tiles, (batch, channels * block**2, rows, columns))

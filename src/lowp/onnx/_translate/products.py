@@ -1,0 +1,228 @@
+"""Products and convolutions, in QDQ, QOperator, dynamic and float forms."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lowp._graph import build, functions, ops
+from lowp._graph.primitives import FLOAT32, INT32, INT64
+from lowp._graph.sizes import Shape, broadcast_shapes
+from lowp._graph.tensor import Tensor, constant
+from lowp._spec.checks import EIGHT_BIT
+from lowp._spec.stages import Accumulator
+from lowp.onnx._node import Node
+from lowp.onnx._translate.codes import Dequantized, has_one_scale, is_single, per_tensor
+from lowp.onnx._translate.layers import Layer, Scaled, Sums, split_scale
+from lowp.onnx._translate.movement import channels_first, channels_last, transposed
+from lowp.onnx._translate.table import TRANSLATORS, translates
+from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
+from lowp.onnx._windows import plane, window_axes
+
+# Quantizers that multiply the two scales in float64 write a bias scale this close to the float32 product.
+_SCALE_TOLERANCE = 2**-22
+_DEEPEST_IN_INT32 = 2**31 // 255**2
+
+
+def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape]:
+    """A vector becomes a matrix for the time being. Also gives the shape of the result."""
+    rows = build.reshape(a, (1, *a.shape)) if a.ndim == 1 else a
+    columns = build.reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
+    if min(a.ndim, b.ndim) == 0 or rows.shape[-1] != columns.shape[-2]:
+        raise ValueError(f"a product needs shapes (..., M, K) and (..., K, N), not {a.shape} and {b.shape}")
+    batch = broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
+    return rows, columns, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+
+
+def _along_rows(values: Tensor) -> Tensor:
+    return build.reshape(values, (*values.shape, 1)) if values.ndim == 1 else values
+
+
+def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: Value | None) -> Layer:
+    rows, columns, shape = _as_matrices(tensor(a), tensor(b))
+    row_zeros = constant(0, a.dtype) if a_zero_point is None else tensor(a_zero_point)
+    column_zeros = constant(0, b.dtype) if b_zero_point is None else tensor(b_zero_point)
+    takes_a = is_single(row_zeros)
+    takes_b = column_zeros.value is not None and all(size == 1 for size in column_zeros.shape[:-1])
+    zero_points: dict[str, Any] = {
+        "a_zero_point": build.reshape(row_zeros, ()) if takes_a else 0,
+        "b_zero_point": known(column_zeros).ravel() if takes_b else 0,
+    }
+    correction = None
+    if not takes_a:
+        ones = build.broadcast(constant(1, np.int8), (1, rows.shape[-1]))
+        totals = build.product(ones, columns, b_zero_point=zero_points["b_zero_point"], output=Accumulator(np.int64))
+        correction = -_along_rows(row_zeros).cast(INT64) * totals
+    if not takes_b:
+        totals = build.reduce("sum", rows.cast(INT64) - _along_rows(row_zeros).cast(INT64), [-1])
+        term = -column_zeros.cast(INT64) * totals
+        correction = term if correction is None else correction + term
+    multiply = partial(build.product, rows, columns, **zero_points)
+    return Layer(multiply, partial(build.reshape, shape=shape), shape, -1 if b.ndim > 1 else None, correction)
+
+
+def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple[int, int], ...]]:
+    """Takes off a Pad that the window's own padding can stand for."""
+    op, padding = x.op, zero_point.value
+    if isinstance(op, ops.Pad) and padding is not None and op.value == padding and not np.any(op.widths[:2]):
+        return x.inputs[0], op.widths[2:]
+    return x, ((0, 0),) * (x.ndim - 2)
+
+
+def convolution_layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Layer:
+    if w.ndim not in (3, 4):
+        raise NotImplementedError(
+            f"lowp convolves in one or two dimensions, but w has shape {w.shape}; "
+            "quantize the model in QDQ form, where such a convolution runs in floats"
+        )
+    filters, padded_sizes = known(w), [int(size) for size in x.shape[2:]]
+    axes = window_axes(node, padded_sizes, filters.shape[2:])
+    zero_point = per_tensor(np.ones((), FLOAT32), x_zero_point, x.dtype).zero_point
+    codes, borders = _without_padding(tensor(x), zero_point)
+    widened_axes = [
+        axis._replace(before=axis.before + before, after=axis.after + after)
+        for axis, (before, after) in zip(axes, borders, strict=True)
+    ]
+    multiply = partial(
+        build.convolution,
+        _as_images(codes),
+        _as_images(tensor(filters)),
+        **plane(widened_axes),
+        groups=node.attribute("group", 1),
+        x_zero_point=zero_point,
+        w_zero_point=0 if w_zero_point is None else known(w_zero_point).ravel(),
+    )
+    batch, *pixels, channels = multiply().shape
+    pixels = pixels[-len(axes) :]
+
+    def arrange(y: Tensor) -> Tensor:
+        return channels_first(build.reshape(y, (batch, *pixels, channels)))
+
+    return Layer(multiply, arrange, (batch, channels, *pixels), -1 - len(axes))
+
+
+def _as_images(x: Tensor) -> Tensor:
+    """NCHW as NHWC, and NCW as an image one pixel high."""
+    last = channels_last(x)
+    return build.reshape(last, (last.shape[0], 1, *last.shape[1:])) if x.ndim == 3 else last
+
+
+def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Layer:
+    if "Conv" in node.kind:
+        return convolution_layer(node, x, x_zero_point, w, w_zero_point)
+    return product_layer(_flipped(node, "A", x), x_zero_point, _flipped(node, "B", w), w_zero_point)
+
+
+def _flipped(node: Node, operand: str, x: Value) -> Value:
+    """An operand of Gemm, QGemm or FusedMatMul, as its attributes say to take it."""
+    if x.ndim < 2:
+        return x
+    axes = list(range(x.ndim))
+    if node.attribute(f"transBatch{operand}"):
+        axes = [*axes[1:-1], 0, axes[-1]]
+    if node.attribute(f"trans{operand}"):
+        axes[-2:] = axes[-1], axes[-2]
+    return transposed(x, axes)
+
+
+def scaled(layer: Layer, x_scale: Tensor, w_scale: Tensor, alpha: float = 1.0, **terms: Any) -> Scaled:
+    """With onnxruntime's order of operations for the real value of one unit of a sum."""
+    factor, scale = split_scale((x_scale if alpha == 1 else alpha * x_scale) * w_scale)
+    return Scaled(layer, scale, factor, **terms)
+
+
+def _optional(value: Value | None) -> Tensor | None:
+    return None if value is None else tensor(value)
+
+
+@translates("MatMulInteger", "ConvInteger")
+def integer_layer(node: Node, x: Value, w: Value, x_zero_point: Any = None, w_zero_point: Any = None) -> Value:
+    layer = _layer(node, x, x_zero_point, w, w_zero_point)
+    if layer.correction is not None and x.shape[-1] > _DEEPEST_IN_INT32:
+        raise NoGraphForm  # the graph could not tell that a corrected sum overflows
+    return Sums(layer)
+
+
+@translates("QLinearMatMul", "QLinearConv")
+def qlinear_layer(node: Node, *inputs: Any) -> Value:
+    x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias, *_ = *inputs, None
+    layer, alpha = _layer(node, x, x_zero_point, w, w_zero_point), node.attribute("alpha", 1.0)
+    y = scaled(layer, _along_rows(real(x_scale)), real(w_scale), alpha, bias=_optional(bias))
+    return y.tensor if y_scale is None else y.quantized(per_tensor(y_scale, y_zero_point))
+
+
+@translates("com.microsoft.QGemm")
+def qgemm(node: Node, *inputs: Any) -> Value:
+    """QLinearMatMul with Gemm's attributes, a bias that comes earlier, and float32 results if there is no y_scale."""
+    bias, y_scale, y_zero_point, *_ = *inputs[6:], None, None, None
+    return qlinear_layer(node, *inputs[:6], y_scale, y_zero_point, bias)
+
+
+@translates("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(_: Node, a: Value, b: Value, a_scale: Value, b_scale: Value, *optional: Any) -> Scaled:
+    a_zero_point, b_zero_point, bias, *_unused = *optional, None, None, None
+    layer = product_layer(a, a_zero_point, b, b_zero_point)
+    return scaled(layer, real(a_scale), real(b_scale), float_bias=_optional(bias), requantizes=False)
+
+
+@translates("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(node: Node, a: Value, b: Value, b_scale: Value, *optional: Any) -> Value:
+    codes, scale, zero_point = shared(functions.dynamic_quantize, real(a))
+    return matmul_integer_to_float(node, codes, b, scale, b_scale, zero_point, *optional)
+
+
+def weight_axis(node: Node, rank: int) -> int | None:
+    """The axis along which a QDQ layer's weights may have many scales."""
+    if node.kind == "Conv" or rank < 2:
+        return 0 if rank > 1 else None
+    return rank - 2 if node.attribute("transB") else rank - 1
+
+
+def are_weights(node: Node, w: Value) -> bool:
+    """Whether a QDQ layer can multiply by the codes behind `w`."""
+    if not isinstance(w, Dequantized) or w.codes.dtype not in EIGHT_BIT or node.attribute("transBatchB"):
+        return False
+    return w.encoding.axis in (None, weight_axis(node, w.ndim)) and (node.kind != "Conv" or w.ndim in (3, 4))
+
+
+def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -> Scaled:
+    w_scale, w_zero_point = (build.reshape(term, [-1]) for term in w.encoding[:2])
+    layer = _layer(node, x.codes, x.encoding.zero_point, w.codes, w_zero_point)
+    y = scaled(layer, x.encoding.scale, w_scale, node.attribute("alpha", 1.0))
+    beta = np.float32(node.attribute("beta", 1.0))
+    if isinstance(bias, Dequantized) and bias.codes.dtype == INT32 and not known(bias.encoding.zero_point).any():
+        unit = np.float32(node.attribute("alpha", 1.0)) * known(x.encoding.scale) * known(w_scale)
+        if (np.abs(beta * known(bias.encoding.scale) - unit) <= _SCALE_TOLERANCE * np.abs(unit)).all():
+            y.bias = bias.codes
+            return y
+    if bias is not None:
+        y.float_bias = beta * real(bias)
+    return y
+
+
+QDQ_LAYERS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
+
+
+@translates(*QDQ_LAYERS)
+def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
+    if has_one_scale(x) and are_weights(node, w):
+        return _qdq_layer(node, x, w, bias)
+    if node.kind == "Conv":
+        raise NoGraphForm
+    rows, columns, shape = _as_matrices(real(_flipped(node, "A", x)), real(_flipped(node, "B", w)))
+    y = build.reshape(build.matmul(rows, columns), shape)
+    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
+    if alpha != 1:
+        y = alpha * y
+    return y if bias is None or beta == 0 else y + beta * real(bias)
+
+
+@translates("com.microsoft.FusedGemm")
+def fused_gemm(node: Node, *inputs: Any) -> Value:
+    options = {name: node.attribute(f"activation_{name}") for name in ("alpha", "beta", "gamma")}
+    activation = node.rewritten(node.attribute("activation"), [], **options)
+    if activation.kind not in TRANSLATORS:
+        raise NoGraphForm
+    return TRANSLATORS[activation.kind](activation, float_layer(node, *inputs))

@@ -1,0 +1,202 @@
+"""What an ONNX tensor is while its model is translated, and how a translator gets the form that it needs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lowp._graph import build, ops, reference
+from lowp._graph.functions import round_to_codes, size_as_tensor
+from lowp._graph.primitives import DTYPES, FLOAT32
+from lowp._graph.sizes import Shape, Size, Symbolic, Trace, is_fixed
+from lowp._graph.tensor import Source, Tensor, constant, labelled
+
+Value: TypeAlias = "np.ndarray | Tensor | Deferred"  # an array is a constant
+
+
+class NoGraphForm(Exception):
+    """This use of an operator, with these dtypes and attributes, must run in NumPy."""
+
+
+class NotYetKnown(Exception):
+    """A translator needs a value that the graph computes, so it must wait until that part has run."""
+
+
+class Encoding(NamedTuple):
+    """`real = (code - zero_point) * scale`. Both are 0-D, or are constants that broadcast along `axis`."""
+
+    scale: Tensor
+    zero_point: Tensor  # of the codes' dtype
+    axis: int | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.zero_point.dtype
+
+    def is_same(self, other: Encoding) -> bool:
+        pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
+        return self.dtype == other.dtype and all(
+            a is b or (a.value is not None and b.value is not None and np.array_equal(a.value, b.value))
+            for a, b in pairs
+        )
+
+    def quantize(self, real: Tensor) -> Tensor:
+        return self.round(real / self.scale)
+
+    def round(self, steps: Tensor, clamp: tuple[int, int] | None = None) -> Tensor:
+        """The codes nearest to `steps`, which are real values already divided by the scale."""
+        return round_to_codes(steps, self.zero_point, self.dtype, clamp)
+
+
+@dataclass(eq=False)
+class Deferred(ABC):
+    """A result that is built only if it is read as a tensor, since its reader may have a better use for its parts."""
+
+    label: tuple[Source, ...] = field(default=(), kw_only=True)
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def build(self) -> Tensor: ...
+
+    @property
+    def dtype(self) -> np.dtype:
+        return FLOAT32
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        if not self.label:  # still inside the translator that made it
+            return self.build()
+        with labelled(*self.label):
+            return self.build()
+
+    def quantized(self, output: Encoding) -> Tensor:
+        return output.quantize(self.tensor)
+
+
+class Light(Deferred):
+    """It stands for no work that two readers should share, so each may take it apart."""
+
+
+@dataclass(eq=False)
+class Sizes(Light):
+    """A few integers, some of them symbolic: a shape, or what is computed from one."""
+
+    entries: np.ndarray  # of objects
+    integer: np.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.entries.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.integer
+
+    def build(self) -> Tensor:
+        parts = [build.reshape(size_as_tensor(size, self.integer), [1]) for size in self.entries.flat]
+        return build.reshape(build.concatenate(parts, 0), self.shape)
+
+
+def from_sizes(entries: Any, dtype: Any = np.int64) -> Value:
+    array = np.array(entries, object)
+    return array.astype(dtype) if is_fixed(array.flat) else Sizes(array, np.dtype(dtype))
+
+
+def are_sizes(*values: Value) -> bool:
+    """Whether an operator on these is arithmetic on shapes."""
+    return all(isinstance(x, Sizes | np.ndarray) for x in values) and any(isinstance(x, Sizes) for x in values)
+
+
+def entries(value: Value) -> np.ndarray:
+    """Integers that are known or symbolic, as an array of objects."""
+    return value.entries if isinstance(value, Sizes) else known(value).astype(object)
+
+
+def sizes(value: Value) -> list[Size]:
+    return list(entries(value).flat)
+
+
+def integers(value: Value) -> list[int]:
+    return known(value).ravel().tolist()
+
+
+def tensor(value: Value) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Deferred):
+        return value.tensor
+    if not isinstance(value, np.ndarray) or value.dtype not in DTYPES:
+        raise NoGraphForm
+    return constant(value)
+
+
+def real(value: Value) -> Tensor:
+    if value.dtype != FLOAT32:
+        raise NoGraphForm
+    return tensor(value)
+
+
+@dataclass
+class Scope:
+    """What the translators of one graph share."""
+
+    trace: Trace = field(default_factory=Trace)
+    fed: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the inputs' values in the run that is traced
+    pinned: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the graph holds only for these values
+    results: dict[Any, Any] = field(default_factory=dict)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _scope.set(self)
+        try:
+            yield
+        finally:
+            _scope.reset(token)
+
+
+_scope: ContextVar[Scope] = ContextVar("scope")
+
+
+def shared(function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`function(x)`, built once however many nodes ask for it."""
+    results = _scope.get().results
+    if (function, x) not in results:
+        results[function, x] = function(x)
+    return results[function, x]
+
+
+def known(value: Value) -> np.ndarray:
+    """The array itself. The graph then holds only for the feeds and sizes that it came from."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, Sizes):
+        return np.array([int(size) for size in value.entries.flat], value.dtype).reshape(value.entries.shape)
+    result = tensor(value)
+    if result.value is not None:
+        return result.value
+    scope, steps = _scope.get(), reference.ordered([result])
+    inputs = [step for step in steps if isinstance(step.op, ops.Input)]
+    if inputs and not all(isinstance(step.op, ops.Input | ops.View) for step in steps):
+        raise NotYetKnown
+    for source in inputs:
+        if source not in scope.pinned:
+            scope.pinned[source] = scope.fed[source].copy()
+    for step in steps:
+        for size in (*step.shape, *getattr(step.op, "starts", ())):
+            if isinstance(size, Symbolic):
+                int(size)  # pins it
+    return reference.run([result], scope.pinned, scope.trace.values)[0]
