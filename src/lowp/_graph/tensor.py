@@ -12,8 +12,10 @@ import numpy as np
 
 from lowp._graph import ops, reference
 from lowp._graph.primitives import BOOL, DTYPES, PRIMITIVES
-from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, is_fixed
+from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, count, is_fixed
 from lowp._spec.checks import check_dtype
+
+_MAX_GROWN_CONSTANT = 2**24  # elements; a small file must not make loading fill memory
 
 
 class Coding(NamedTuple):
@@ -114,12 +116,14 @@ class Tensor:
 
 
 def make(op: ops.Op, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype, coding: Coding | None = None) -> Tensor:
-    """A tensor, which is a constant if its inputs all are and it involves no symbol."""
+    """A tensor, which is a constant if its inputs all are, unless it involves a symbol or is huge."""
     tensor = Tensor(op, tuple(inputs), shape, dtype, coding, _label.get())
     values = [source.op.value for source in tensor.inputs if isinstance(source.op, ops.Constant)]
-    if values and len(values) == len(tensor.inputs) and is_fixed((*shape, *getattr(op, "starts", ()))):
-        return replace(tensor, op=ops.Constant(reference.evaluate(tensor, values, {})), inputs=())
-    return tensor
+    if not values or len(values) < len(tensor.inputs) or not is_fixed((*shape, *getattr(op, "starts", ()))):
+        return tensor
+    if count(shape) > max(_MAX_GROWN_CONSTANT, sum(count(source.shape) for source in set(tensor.inputs))):
+        return tensor
+    return replace(tensor, op=ops.Constant(reference.evaluate(tensor, values, {})), inputs=())
 
 
 def placeholder(name: str, shape: Iterable[Any], dtype: Any, coding: Coding | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, UINT8
 from lowp._graph.tensor import Tensor, clip, constant, minimum, select
 from lowp._spec.checks import limits
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, round_away, shift_right, times
-from lowp.tflite._node import CODES, RANGES, Node, Translator, centred, coding_of
+from lowp.tflite._node import CODES, RANGES, Node, Translator, centred, coding_of, scale_of
 from lowp.tflite._tables import RealFunction, look_up, tabulated
 
 
@@ -38,15 +38,15 @@ def _relu(node: Node) -> Tensor:
         return clip(x, *RANGES[node.kind])
     if coding_of(x) == node.coding:
         return clip(x, *node.code_range(node.kind))
-    multiplier = Multiplier.of(coding_of(x).scale / node.coding.scale)
+    multiplier = Multiplier.of(scale_of(x) / node.scale)
     return node.to_codes(rescale(centred(x), multiplier), node.kind)
 
 
 def _leaky_relu(node: Node) -> Tensor:
     x = node.input(0, CODES)
-    alpha = np.float32(node.options("LeakyReluOptions").Alpha())
-    above = Multiplier.of(coding_of(x).scale / node.coding.scale)
-    below = Multiplier.of(coding_of(x).scale * alpha / node.coding.scale)
+    alpha = node.options("LeakyReluOptions").Alpha()
+    above = Multiplier.of(scale_of(x) / node.scale)
+    below = Multiplier.of(scale_of(x) * alpha / node.scale)
 
     def function(codes: Tensor) -> Tensor:
         steps = centred(codes)
@@ -57,8 +57,8 @@ def _leaky_relu(node: Node) -> Tensor:
 
 def _prelu(node: Node) -> Tensor:
     x, alpha = node.input(0, CODES), node.input(1, CODES)
-    above = Multiplier.of(coding_of(x).scale / node.coding.scale)
-    below = Multiplier.of(coding_of(x).scale * coding_of(alpha).scale / node.coding.scale)
+    above = Multiplier.of(scale_of(x) / node.scale)
+    below = Multiplier.of(scale_of(x) * scale_of(alpha) / node.scale)
     steps = centred(x)
     return node.to_codes(select(steps < 0, rescale(steps * centred(alpha), below), rescale(steps, above)))
 
@@ -103,7 +103,7 @@ def _rsqrt(node: Node) -> Tensor:
     if x.dtype == INT16:
         largest = np.float32(limits(INT16)[1]) * node.coding.scale
         return _by_table(lambda real: np.where(real > 0, 1 / np.sqrt(real), largest), node)
-    fraction, exponent = Multiplier.of(1 / float(np.sqrt(coding_of(x).scale) * node.coding.scale))
+    fraction, exponent = Multiplier.of(1 / (math.sqrt(scale_of(x)) * node.scale))
 
     def function(codes: Tensor) -> Tensor:
         steps = centred(codes)
@@ -118,20 +118,20 @@ def _absolute(node: Node) -> Tensor:
     x = node.input(0, (INT8, INT16, INT32, FLOAT32))
     if x.dtype not in CODES:
         return abs(x)
-    return node.to_codes(rescale(abs(centred(x)), Multiplier.of(coding_of(x).scale / node.coding.scale)))
+    return node.to_codes(rescale(abs(centred(x)), Multiplier.of(scale_of(x) / node.scale)))
 
 
 @cache
 def _sigmoid_samples() -> np.ndarray:
-    """2**16 times the sigmoid of 0, 1/24, 2/24 and so on. Each is raised by half the sag of the segment after it."""
-    exact = 2**16 / (1 + np.exp(-np.arange(513) / 48))
+    """2**16 times the sigmoid in steps of 1/24, each raised by half the sag of the next segment, then the ceiling."""
+    exact = 2**16 / (1 + np.exp(-np.arange(511) / 48))
     sag = exact[1::2] - (exact[:-1:2] + exact[2::2]) / 2
-    return np.minimum(round_away(exact[:-1:2] + sag / 2), 2**16 - 1).astype(np.int32)
+    return np.append(round_away(exact[:-1:2] + sag / 2), 2**16 - 1).astype(np.int32)
 
 
 def _sigmoid_argument(x: Tensor, exact_scales: tuple[float, ...]) -> Tensor:
     """int16 codes, brought to the scale 2**-12 / 3."""
-    scale = float(coding_of(x).scale)
+    scale = scale_of(x)
     for exact in exact_scales:
         if abs(math.log2(scale / exact)) < 1e-3:
             return x.cast(INT32) * round(exact * 3 * 2**12)

@@ -13,7 +13,17 @@ from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUM
 from lowp._graph.tensor import Tensor, apply, clip, maximum, minimum, select
 from lowp._spec.checks import check_dtype, limits
 from lowp.tflite._fixed_point import Multiplier, rescale, shift_right
-from lowp.tflite._node import CODES, RANGES, Node, Translator, Unsupported, centred, coding_of, fused_activation
+from lowp.tflite._node import (
+    CODES,
+    RANGES,
+    Node,
+    Translator,
+    Unsupported,
+    centred,
+    coding_of,
+    fused_activation,
+    scale_of,
+)
 
 _PLAIN = (INT32, INT64, FLOAT32)
 
@@ -34,7 +44,7 @@ def _activate(y: Tensor, activation: str) -> Tensor:
 def _on_one_scale(a: Tensor, b: Tensor, headroom: int) -> tuple[Tensor, Tensor, float]:
     """Both as int32 steps of one size, and that size."""
     common = 2 * float(max(coding_of(a).scale, coding_of(b).scale))
-    a, b = (rescale(centred(x), Multiplier.of(float(coding_of(x).scale) / common), headroom) for x in (a, b))
+    a, b = (rescale(centred(x), Multiplier.of(scale_of(x) / common), headroom) for x in (a, b))
     return a, b, common / 2**headroom
 
 
@@ -56,14 +66,14 @@ def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
         a, b = shift_right(centred(a), shifts[0]), shift_right(centred(b), shifts[1])
         return node.to_codes(apply(primitive, a, b), activation)
     a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
-    return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / float(node.coding.scale))), activation)
+    return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
 
 
 def _multiply(node: Node) -> Tensor:
     (a, b), activation = _operands(node), fused_activation(node.options("MulOptions"))
     if a.dtype in _PLAIN:
         return _activate(a * b, activation)
-    multiplier = Multiplier.of(coding_of(a).scale * coding_of(b).scale / node.coding.scale)
+    multiplier = Multiplier.of(scale_of(a) * scale_of(b) / node.scale)
     return node.to_codes(rescale(centred(a) * centred(b), multiplier), activation)
 
 
@@ -79,7 +89,7 @@ def _squared_difference(node: Node) -> Tensor:
         return difference * difference
     a, b, step = _on_one_scale(a, b, 7)
     difference = a - b
-    return node.to_codes(rescale(difference * difference, Multiplier.of(step * step / float(node.coding.scale))))
+    return node.to_codes(rescale(difference * difference, Multiplier.of(step * step / node.scale)))
 
 
 def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
@@ -101,7 +111,7 @@ def _quantize(node: Node) -> Tensor:
         raise Unsupported(f"to {node.dtype}")
     scale, zero_point, _ = node.coding
     if x.dtype != FLOAT32:
-        return node.to_codes(rescale(centred(x), Multiplier.of(float(coding_of(x).scale) / float(scale))))
+        return node.to_codes(rescale(centred(x), Multiplier.of(scale_of(x) / float(scale))))
     low, high = limits(node.dtype)
     return (round_floats(x / scale, low - zero_point, high - zero_point) + zero_point).cast(node.dtype)
 

@@ -106,6 +106,18 @@ class File:
         kinds = {i: self._kind(self._model.OperatorCodes(i)) for i in range(self._model.OperatorCodesLength())}
         self.operators = [self._operator(graph.Operators(i), kinds) for i in range(graph.OperatorsLength())]
         self.signatures = {i: self._signature(graph.Tensors(i), i) for i in (*self.inputs, *self.outputs)}
+        self.fixed_inputs: dict[str, list[int]] = {}
+        self._fix_output_shapes()
+        self.free_inputs = [self.tensors[i] for i in self.inputs if self.tensors[i].name not in self.fixed_inputs]
+
+    def _fix_output_shapes(self) -> None:
+        """A layer cut from a model may have its output shape as an input. That takes the one value that it declares."""
+        fed = set(self.inputs)
+        for kind, inputs, outputs, _ in self.operators:
+            if kind == "TRANSPOSE_CONV" and inputs and outputs and inputs[0] in fed:
+                shape = np.array(self.tensors[outputs[0]].shape, np.int32)
+                self.tensors[inputs[0]] = self.tensors[inputs[0]]._replace(value=shape)
+                self.fixed_inputs[self.tensors[inputs[0]].name] = shape.tolist()
 
     def _spend(self, items: int) -> None:
         """Entries may share what they point to, so a small file could otherwise take any time to read."""

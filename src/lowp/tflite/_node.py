@@ -71,6 +71,10 @@ class Node(NamedTuple):
         """Of the first output."""
         return coding_of(self.outputs[0])
 
+    @property
+    def scale(self) -> float:
+        return scale_of(self.outputs[0])
+
     def code_range(self, activation: str) -> tuple[int, int]:
         """The output codes that an activation lets through."""
         (scale, zero_point, _), (least, most) = self.coding, limits(self.dtype)
@@ -104,6 +108,11 @@ def coding_of(tensor: Tensor | Declared) -> Coding:
     if not (0 < coding.scale < np.inf and low <= coding.zero_point <= high):
         raise ValueError(f"a tensor of {dtype} has the scale {coding.scale} and the zero point {coding.zero_point}")
     return coding
+
+
+def scale_of(tensor: Tensor | Declared) -> float:
+    """In float64, in which LiteRT works out its multipliers."""
+    return float(coding_of(tensor).scale)
 
 
 def centred(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from lowp._spec.checks import check_dtype
 from lowp._spec.stages import Accumulator, FixedPoint, FloatScale, Stage
 from lowp.tflite._file import check_shape
 from lowp.tflite._fixed_point import Multiplier
-from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation
+from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation, scale_of
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MAX_TRANSPOSED_STRIDE = 32  # each phase of the stride is a convolution of its own
@@ -48,7 +48,7 @@ def _bias(node: Node, index: int) -> np.ndarray | None:
 
 def _real_scale(node: Node, x: Tensor, w: Tensor) -> np.ndarray:
     assert w.coding is not None
-    return float(coding_of(x).scale) * np.asarray(w.coding.scale, np.float64) / float(node.coding.scale)
+    return scale_of(x) * np.asarray(w.coding.scale, np.float64) / node.scale
 
 
 def _codes(node: Node, options: Any) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _batch_matmul(node: Node) -> Tensor:
     a, b, options = node.input(0, (INT8, INT16)), node.input(1, (INT8, INT16)), node.options("BatchMatMulOptions")
     if b.dtype != a.dtype or node.dtype != a.dtype:
         raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")
-    scale = float(coding_of(a).scale) * float(coding_of(b).scale) / float(node.coding.scale)
+    scale = scale_of(a) * scale_of(b) / node.scale
     a, b = _swap_last_axes(a) if options.AdjX() else a, _swap_last_axes(b) if options.AdjY() else b
     if a.dtype == INT16:
         return node.to_codes(_rescale_wide(_sixteen_bit_product(a, b), Multiplier.of(scale)))

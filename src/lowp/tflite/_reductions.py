@@ -10,11 +10,11 @@ import numpy as np
 
 from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT8, INT32, INT64, NUMBERS
-from lowp._graph.tensor import Tensor, apply, clip, constant, select
+from lowp._graph.tensor import Tensor, apply, clip, constant, maximum, select
 from lowp._spec.checks import limits
 from lowp._spec.window import Window
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, shift_right, times
-from lowp.tflite._node import CODES, Node, Translator, centred, coding_of, fused_activation
+from lowp.tflite._node import CODES, Node, Translator, centred, fused_activation, scale_of
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MAX_POOL_OVERHANG = 256  # pixels past twice the image, beyond which a window only wastes time
@@ -86,7 +86,7 @@ def _sum_or_mean(node: Node) -> Tensor:
     x, axes = node.input(0, CODES if node.kind == "MEAN" else (*CODES, INT32, INT64)), _axes(node)
     if x.dtype not in CODES:
         return _finish(node, build.reduce("sum", x, axes))
-    multiplier = Multiplier.of(float(coding_of(x).scale) / float(node.coding.scale))
+    multiplier = Multiplier.of(scale_of(x) / node.scale)
     if node.kind == "MEAN":
         multiplier = _divided(multiplier, max(math.prod(int(x.shape[axis]) for axis in axes), 1))
     return _finish(node, node.to_codes(rescale(build.reduce("sum", centred(x), axes), multiplier)))
@@ -112,7 +112,8 @@ def _arg_extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
 def _l2_normalization(node: Node) -> Tensor:
     steps = centred(node.input(0, [INT8]))
     fraction, shift = inverse_sqrt(build.reduce("sum", steps * steps, [-1]))
-    return node.to_codes(shift_right(times(steps << 7, fraction), shift))
+    exponent = 7 - shift  # the output's scale is 2**-7
+    return node.to_codes(shift_right(times(steps << maximum(exponent, 0), fraction), maximum(-exponent, 0)))
 
 
 TRANSLATORS: dict[str, Translator] = {

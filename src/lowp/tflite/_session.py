@@ -26,7 +26,7 @@ class Session(BaseSession):
 
     def __init__(self, path_or_bytes: ModelSource) -> None:
         file = read(path_or_bytes)
-        shapes = tuple(file.tensors[index].shape for index in file.inputs)
+        shapes = tuple(declared.shape for declared in file.free_inputs)
         tensors = translate(file, shapes)
         products = [operator for operator in file.operators if operator.kind in _products.TRANSLATORS]
         super().__init__(
@@ -35,15 +35,23 @@ class Session(BaseSession):
             names=dict.fromkeys(tensors),
             lowp_nodes=[file.tensors[operator.outputs[0]].name for operator in products],
         )
-        self._needed = self._input_names()
+        self._needed, self._fixed = [declared.name for declared in file.free_inputs], file.fixed_inputs
         self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, {shapes: tensors}))
 
+    def _arrays(self, feeds: dict[str, Any]) -> list[np.ndarray]:
+        for name, shape in self._fixed.items():
+            if name in feeds and (found := feeds[name].tolist()) != shape:
+                raise ValueError(
+                    f"feeds[{name!r}] must be the output shape that the file declares, {shape}, not {found}"
+                )
+        return self._require(self._needed, feeds)
+
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[np.ndarray]:
-        arrays = self._require(self._needed, feeds)
+        arrays = self._arrays(feeds)
         return self._model(names, *[array.shape for array in arrays]).run(*arrays)
 
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
-        arrays = self._require(self._needed, feeds)
+        arrays = self._arrays(feeds)
         return self._model(names, *[array.shape for array in arrays]).explain(*arrays)
 
 
@@ -61,4 +69,4 @@ def _build(file: File, graphs: dict[_Shapes, dict[str, Tensor]], names: tuple[st
         tensors = graphs.get(shapes) or translate(file, shapes)
     except ValueError as error:
         raise ValueError(f"feeds of the shapes {list(shapes)} do not suit this model: {error}") from error
-    return Model([tensors[file.tensors[index].name] for index in file.inputs], [tensors[name] for name in names])
+    return Model([tensors[declared.name] for declared in file.free_inputs], [tensors[name] for name in names])

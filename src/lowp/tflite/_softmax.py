@@ -11,7 +11,7 @@ from lowp._graph.primitives import INT16, INT32, UINT8
 from lowp._graph.tensor import Coding, Tensor, apply, clip, constant, minimum, select
 from lowp._spec.checks import limits
 from lowp.tflite._fixed_point import Multiplier, exp_of_negative, reciprocal, rescale, shift_right, times
-from lowp.tflite._node import CODES, Node, Translator, coding_of
+from lowp.tflite._node import CODES, Node, Translator, scale_of
 from lowp.tflite._tables import interpolate, knots
 
 _EXP_STEP = 10 / 65535  # the 16-bit table of exp spans -10 to 0
@@ -19,15 +19,15 @@ _EXP_STEP = 10 / 65535  # the 16-bit table of exp spans -10 to 0
 
 def _softmax(node: Node) -> Tensor:
     x = node.input(0, CODES)
-    beta = np.float32(node.options("SoftmaxOptions").Beta())
+    beta = node.options("SoftmaxOptions").Beta()
     if not 0 < beta < np.inf:
         raise ValueError(f"its beta must be above 0, not {beta}")
     if node.dtype not in (x.dtype, INT16):
         raise ValueError(f"its output must be {x.dtype} or int16, not {node.dtype}")
-    scale, largest = coding_of(x).scale, build.reduce("max", x, [-1])
+    step, largest = scale_of(x) * beta, build.reduce("max", x, [-1])
     if x.dtype == INT16:
-        return _of_sixteen_bits(x.cast(INT32) - largest.cast(INT32), float(scale * beta))
-    return _of_eight_bits((largest - x).cast(UINT8), float(scale) * float(beta), node.dtype)
+        return _of_sixteen_bits(x.cast(INT32) - largest.cast(INT32), step)
+    return _of_eight_bits((largest - x).cast(UINT8), step, node.dtype)
 
 
 def _exp_table(step: float) -> Tensor:

@@ -26,8 +26,7 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor
     """
     tensors = {d.name: constant(d.value, coding=d.coding) for d in file.tensors if d.value is not None}
     missing: Counter[str] = Counter()
-    for index, shape in zip(file.inputs, shapes, strict=True):
-        declared = file.tensors[index]
+    for declared, shape in zip(file.free_inputs, shapes, strict=True):
         if declared.dtype is None:
             missing[f"an input of {declared.type}"] += 1
         else:
