@@ -68,3 +68,9 @@ def test_each_layer_of_resnet18_runs_on_lowp_and_equals_onnxruntime(form):
     assert sum(verdict.wrapped for verdict in layers.values()) <= 3  # of 5,800 channels
     ours, theirs = session.run(None, feeds)[0], runtime(model).run(None, feeds)[0]
     assert np.corrcoef(ours, theirs)[0, 1] > 0.99
+
+
+def test_minilm_is_one_graph_with_nothing_in_numpy(minilm, graphs):
+    steps = Session(minilm.model_path()).explain(minilm.tokenize(["Quarks"]))
+    assert len(graphs) == 1
+    assert "NumPy" not in [step.kernel for step in steps]

@@ -58,7 +58,8 @@ def encoder(rng, positions):
         heads = Reshape(x, split)
         q = Transpose<perm = [0, 2, 1, 3]>(heads)
         k = Transpose<perm = [0, 2, 3, 1]>(heads)
-        scores = MatMul(q, k)
+        products = MatMul(q, k)
+        scores = Div(products, root)
         asked = Concat<axis = 0>(batches, any, lengths, lengths)
         rank = Shape(asked)
         units = ConstantOfShape<value = int64[1] {1}>(rank)
@@ -79,7 +80,7 @@ def encoder(rng, positions):
     }""".replace("POSITIONS", positions)
     integers = {"zero": 0, "one": 1, "zeros": [0], "ones": [1], "twos": [2], "any": [-1], "middle": [1, 2]}
     words = {"words": codes(rng, (50, 8), np.int8), "word_scales": scales(rng, 50), "word_zeros": np.zeros(50, "i1")}
-    floats = {"position_table": normal(rng, 64, 8), "far": np.float32(-1e4)}
+    floats = {"position_table": normal(rng, 64, 8), "root": np.float32(3), "far": np.float32(-1e4)}
     return parsed(text, all_places=np.arange(64), **integers, **words, **floats)
 
 
@@ -88,7 +89,8 @@ def encoder(rng, positions):
     [
         ("places = Range(zero, tokens, one)", []),
         ("places = Slice(all_places, zeros, lengths)", []),
-        ("places = CumSum(mask, one)", ["CumSum"]),
+        ("counts = CumSum(mask, one) back = Neg(mask) places = GatherElements<axis = 1>(counts, back)", []),
+        ("places = CumSum<reverse = 1>(mask, one)", ["CumSum"]),
     ],
 )
 def test_a_new_length_or_batch_size_is_not_translated_again(rng, graphs, positions, numpy_nodes):
@@ -108,6 +110,13 @@ def test_an_index_out_of_range_names_its_node(rng):
     session = Session(encoder(rng, "places = Range(zero, tokens, one)"))
     with pytest.raises(IndexError, match=r"(?s)0 to 49.*rows"):
         session.run(None, {"ids": np.array([[50]]), "mask": np.array([[1]])})
+
+
+@pytest.mark.parametrize("index", [3, -4])
+def test_an_element_is_never_gathered_from_another_row(index):
+    proto = parsed("g (float[2, 3] x, int64[2, 1] at) => (float[2, 1] y) { y = GatherElements<axis = 1>(x, at) }")
+    with pytest.raises(IndexError):
+        Session(proto).run(None, {"x": np.ones((2, 3), np.float32), "at": np.array([[max(index, 0)], [min(index, 0)]])})
 
 
 def dynamic_layer(rng):

@@ -30,7 +30,7 @@ class Graph:
         self.constants = {**constants, **{tensor.name: to_array(tensor.name, tensor) for tensor in proto.initializer}}
         self.nodes: list[Node] = []
         for entry in proto.node:
-            if entry.op_type == "Constant" and not entry.domain and entry.attribute[0].name == "value":
+            if entry.op_type == "Constant" and not entry.domain and [a.name for a in entry.attribute] == ["value"]:
                 self.constants[entry.output[0]] = to_array(entry.output[0], entry.attribute[0].t)
             else:
                 self.nodes.append(Node(entry, opsets))

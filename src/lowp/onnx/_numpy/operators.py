@@ -98,6 +98,7 @@ _CORRECTED: dict[str, Callable[[Node], Operator]] = {
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax_family),
     **dict.fromkeys(("AveragePool", "Erf", "GlobalAveragePool", "Resize", "Upsample"), _through_float32),
     "BatchNormalization": _batch_normalization,
+    "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "CumSum": _with_scalars(1),
     "Flatten": _flatten,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from lowp._graph import build, functions
+from lowp._graph import build, functions, ops
 from lowp._graph.primitives import BOOL, DTYPES, FLOAT32, INT32, INT64, PRIMITIVES
 from lowp._graph.tensor import Tensor, apply, clip, constant, fma, maximum, minimum, select
 from lowp.onnx._node import Node
@@ -82,6 +82,8 @@ def _binary(kind: str, a: Value, b: Value) -> Value:
     primitive, on_sizes = _BINARY[kind]
     if are_sizes(a, b):
         return _on_sizes(on_sizes, BOOL if PRIMITIVES[primitive].compares else a.dtype, a, b)
+    if kind == "Div" and isinstance(a, Tensor) and isinstance(a.op, ops.MatMul) and isinstance(b, np.ndarray):
+        return a * (1 / tensor(b))  # as onnxruntime scales attention's scores, at a fraction of the cost
     return apply(primitive, tensor(a), tensor(b))
 
 

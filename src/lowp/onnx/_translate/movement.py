@@ -179,8 +179,25 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
     if places.value is not None and places.value.size == 1 and -size <= (index := places.value.item()) < size:
         row = _sliced(x, axis, index, index + 1 or None)
         return reshaped(row, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
+    return gathered(x, _from_the_start(places, size), axis)
+
+
+def _from_the_start(places: Tensor, size: Size) -> Tensor:
+    """ONNX counts a negative index from the end. One that is out of range stays as it is, for the error."""
     from_end = places + functions.size_as_tensor(size, places.dtype)
-    return gathered(x, select((places < 0) & (from_end >= 0), from_end, places), axis)
+    return select((places < 0) & (from_end >= 0), from_end, places)
+
+
+@translates("GatherElements")
+def gather_elements(node: Node, x: Value, indices: Value) -> Value:
+    """Along the last axis, as RoBERTa looks up its token types."""
+    if build.check_axis(node.attribute("axis", 0), x.ndim) != x.ndim - 1 or indices.shape[:-1] != x.shape[:-1]:
+        raise NoGraphForm
+    *rows, size = x.shape
+    places, length = _from_the_start(tensor(indices).cast(INT64), size), functions.size_as_tensor(size, INT64)
+    starts = build.reshape(functions.arange(count(rows), INT64), (*rows, 1)) * length
+    flat_places = select((places >= 0) & (places < length), starts + places, -1)
+    return gathered(reshaped(x, [count(x.shape)]), flat_places)
 
 
 def gathered(x: Value, places: Tensor, axis: int = 0) -> Value:
@@ -226,22 +243,35 @@ def concat(node: Node, *parts: Any) -> Value:
 def pad(node: Node, x: Value, pads: Any = None, value: Value | None = None, axes: Any = None) -> Value:
     amounts, mode = listed(node, "pads", pads), node.attribute("mode", "constant")
     chosen = range(x.ndim) if axes is None else integers(axes)
-    widths = [(0, 0)] * x.ndim
+    signed = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        x = _sliced(x, axis, -before if before < 0 else None, after if after < 0 else None)
-        widths[axis] = max(before, 0), max(after, 0)
-    if mode != "constant":
-        for axis, width in enumerate(widths):
-            if any(width):
-                places = np.pad(np.arange(int(x.shape[axis]), dtype=INT64), width, mode)
-                x = rearranged(x, partial(functions.take, indices=places, axis=axis))
-        return x
-    filler = node.attribute("value", 0) if value is None or 0 in value.shape else known(value).item()
+        signed[axis] = before, after
+    widths = [(max(before, 0), max(after, 0)) for before, after in signed]
+    if mode == "constant":
+        filler = node.attribute("value", 0) if value is None or 0 in value.shape else known(value).item()
+        return _cropped(_filled(x, widths, filler), signed)
+    x = _cropped(x, signed)
+    for axis, width in enumerate(widths):
+        if any(width):
+            places = np.pad(np.arange(int(x.shape[axis])), width, mode)
+            x = rearranged(x, partial(functions.take, indices=places, axis=axis))
+    return x
+
+
+def _filled(x: Value, widths: Sequence[tuple[int, int]], filler: Any) -> Value:
     if isinstance(x, Dequantized) and x.encoding.axis is None and filler == 0:
         zero_point = x.encoding.zero_point.value
         if zero_point is not None:
             return replace(x, codes=build.pad(x.codes, widths, zero_point))
     return build.pad(tensor(x), widths, filler)
+
+
+def _cropped(x: Value, pads: Sequence[tuple[int, int]]) -> Value:
+    """Negative pads take elements away."""
+    for axis, (before, after) in enumerate(pads):
+        if min(before, after) < 0:
+            x = _sliced(x, axis, max(-before, 0), after if after < 0 else None)
+    return x
 
 
 @translates("DepthToSpace")
