@@ -101,7 +101,7 @@ def fully_connected(m, dtype, form):
 @case(SIGNED)
 def batch_matmul(m, dtype):
     a, b = m.random_input(dtype, (2, 3, 17, 17)), m.random_input(dtype, (3, 17, 17))
-    fixed = m.constant(m.codes_of(dtype, (17, 5)), *m.coding(dtype, 4))
+    fixed = m.constant(m.codes_of("int8", (17, 5)), 0.03, 7 if dtype == "int8" else 0)
     m.add("BATCH_MATMUL", [a, fixed], m.result(dtype, 60), table("BatchMatMulOptions"))
     for left, right in itertools.product([False, True], repeat=2):
         m.add("BATCH_MATMUL", [a, b], m.result(dtype, 60), table("BatchMatMulOptions", AdjX=left, AdjY=right))
@@ -121,6 +121,7 @@ def scales_that_are_powers_of_two(m, dtype, kind):
     a, b = (m.input(m.codes_of(dtype, 500), 2.0**power) for power in (-12, -14))
     for pair, legacy in itertools.product([[a, b], [b, a]], [True, False]):
         m.add(kind, pair, m.tensor(dtype, 2.0**-12), table(f"{kind.title()}Options", PotScaleInt16=legacy))
+    m.add(kind, [a, b], m.tensor(dtype, 2.0**-12))
 
 
 @case(["int8"])
@@ -195,9 +196,30 @@ def rsqrt_beside_ties(m, dtype):
         m.add("RSQRT", [x], m.tensor(dtype, 1 / math.sqrt(x.scale) / (code + 0.5 - 2**-13), -128))
 
 
-@case(["int8", "uint8"])
+@case(SIGNED, kind=["SQRT", "LOG"])
+def of_positive_values(m, dtype, kind):
+    for reach in (0.5, 3, 30):
+        scale, zero_point = m.coding(dtype, reach)
+        m.add(kind, [m.input(np.maximum(every_code(dtype), zero_point), scale, zero_point)], m.result(dtype))
+
+
+@case(EVERY)
+def division(m, dtype):
+    def away_from_zero(shape, gap):
+        values, (scale, zero_point) = m.codes_of(dtype, shape), m.coding(dtype, 4)
+        values[abs(values.astype(int) - zero_point) < gap] = zero_point + gap
+        return m.input(values, scale, zero_point)
+
+    a = away_from_zero((80, 64), 5)  # for a tiny quotient, LiteRT's result is undefined
+    for activation, shape in enumerate([(80, 64), (80, 1)]):
+        b = away_from_zero(shape, 1)
+        m.add("DIV", [a, b], m.result(dtype, 2), table("DivOptions", FusedActivationFunction=activation))
+
+
+@case(EVERY)
 def prelu(m, dtype):
-    alpha = m.constant(m.codes_of(dtype, (1, 1, 16)), *m.coding(dtype, 1))
+    narrow = "uint8" if dtype == "uint8" else "int8"
+    alpha = m.constant(m.codes_of(narrow, (1, 1, 16)), *m.coding(narrow, 1))
     m.add("PRELU", [m.random_input(dtype, (2, 8, 8, 16)), alpha], m.result(dtype))
 
 

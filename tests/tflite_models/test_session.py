@@ -127,7 +127,8 @@ def test_every_unsupported_operator_is_named_at_load():
         x = m.add("SIN", [x])
     x = m.add("CUSTOM", [m.add("SOFTMAX", [x])], custom="Mine")
     m.add("DEQUANTIZE", [m.constant(np.zeros(2, np.float16))], m.like(x))
-    expected = r"SIN \(2 times\), SOFTMAX on float32, custom operator 'Mine', DEQUANTIZE on float16\."
+    m.add("MUL", [codes := m.random_input("int16", (2,)), codes], m.result("int8"))
+    expected = r"SIN \(2 times\), SOFTMAX on float32, custom operator 'Mine', DEQUANTIZE on float16, MUL from int16 to"
     with pytest.raises(ValueError, match=expected):
         lowp.tflite.Session(bytes(m))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp._graph import build
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, UINT8
-from lowp._graph.tensor import Tensor, clip, constant, minimum, select
+from lowp._graph.tensor import Tensor, apply, clip, constant, minimum, select
 from lowp._spec.checks import limits
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, round_away, shift_right, times
 from lowp.tflite._node import CODES, RANGES, Node, Translator, centred, coding_of, scale_of
@@ -24,6 +24,7 @@ def _in_float32(function: Callable[[float], float]) -> RealFunction:
 
 _exp = _in_float32(lambda x: math.exp(min(x, 100)))
 _tanh, _erfc = _in_float32(math.tanh), _in_float32(math.erfc)
+_log = _in_float32(lambda x: math.log(x) if x > 0 else -math.inf)
 _expm1 = _in_float32(lambda x: math.expm1(min(x, 100)))
 
 
@@ -56,7 +57,7 @@ def _leaky_relu(node: Node) -> Tensor:
 
 
 def _prelu(node: Node) -> Tensor:
-    x, alpha = node.input(0, CODES), node.input(1, CODES)
+    x, alpha = node.input(0, CODES), node.input(1, (INT8, UINT8))
     above = Multiplier.of(scale_of(x) / node.scale)
     below = Multiplier.of(scale_of(x) * scale_of(alpha) / node.scale)
     steps = centred(x)
@@ -112,6 +113,23 @@ def _rsqrt(node: Node) -> Tensor:
         return select(steps > 0, node.to_codes(y), limits(INT8)[1])
 
     return tabulated(function, x)
+
+
+def _sqrt(node: Node) -> Tensor:
+    x = node.input(0, (INT8, INT16, FLOAT32))
+    if x.dtype == FLOAT32:
+        return apply("sqrt", x)
+
+    def function(codes: Tensor) -> Tensor:
+        root = apply("sqrt", centred(codes).cast(FLOAT32) * coding_of(x).scale)
+        return node.to_codes(minimum(root / node.coding.scale, 2**16).cast(INT32))  # LiteRT truncates here
+
+    return tabulated(function, x)
+
+
+def _logarithm(node: Node) -> Tensor:
+    lowest = np.float32(limits(node.input(0, (INT8, INT16)).dtype)[0] - node.coding.zero_point) * node.coding.scale
+    return _by_table(lambda x: np.where(x > 0, _log(x), lowest), node)
 
 
 def _absolute(node: Node) -> Tensor:
@@ -177,8 +195,10 @@ TRANSLATORS: dict[str, Translator] = {
     "GELU": _gelu,
     "HARD_SWISH": _hard_swish,
     "LEAKY_RELU": _leaky_relu,
+    "LOG": _logarithm,
     "LOGISTIC": _logistic,
     "PRELU": _prelu,
     "RSQRT": _rsqrt,
+    "SQRT": _sqrt,
     "TANH": _hyperbolic_tangent,
 }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from lowp._graph import functions
 from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUMBERS
 from lowp._graph.tensor import Tensor, apply, clip, maximum, minimum, select
 from lowp._spec.checks import check_dtype, limits
-from lowp.tflite._fixed_point import Multiplier, rescale, shift_right
+from lowp.tflite._fixed_point import Multiplier, reciprocal, rescale, round_floats, shift_far_right, shift_right, times
 from lowp.tflite._node import (
     CODES,
     RANGES,
@@ -62,7 +61,8 @@ def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
     activation = fused_activation(options)
     if a.dtype in _PLAIN:
         return _activate(apply(primitive, a, b), activation)
-    if a.dtype == INT16 and options.PotScaleInt16() and (shifts := _shifts_to_output(node, a, b)):
+    may_shift = a.dtype == INT16 and node.operator.has_options and options.PotScaleInt16()
+    if may_shift and (shifts := _shifts_to_output(node, a, b)):
         a, b = shift_right(centred(a), shifts[0]), shift_right(centred(b), shifts[1])
         return node.to_codes(apply(primitive, a, b), activation)
     a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
@@ -78,8 +78,16 @@ def _multiply(node: Node) -> Tensor:
 
 
 def _divide(node: Node) -> Tensor:
-    a, b = _operands(node, (INT32, FLOAT32))
-    return _activate(a / b, fused_activation(node.options("DivOptions")))
+    (a, b), activation = _operands(node, (*CODES, INT32, FLOAT32)), fused_activation(node.options("DivOptions"))
+    if a.dtype in _PLAIN:
+        return _activate(a / b, activation)
+    multiplier = Multiplier.of(scale_of(a) / (scale_of(b) * node.scale))
+    top, bottom = centred(a), centred(b)
+    top, bottom = select(bottom < 0, -top, top), maximum(abs(bottom), 1)
+    inverse, halvings = reciprocal(bottom)
+    headroom = apply("leading_zeros", select(top < 0, -top - 1, top)) - 1
+    scaled = times(times(top << headroom, inverse), multiplier.fraction)
+    return node.to_codes(shift_far_right(scaled, maximum(halvings + headroom - multiplier.exponent, 0)), activation)
 
 
 def _squared_difference(node: Node) -> Tensor:
@@ -95,14 +103,6 @@ def _squared_difference(node: Node) -> Tensor:
 def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
     a, b = _operands(node, (BOOL, *_PLAIN))
     return apply(primitive, b, a) if swap else apply(primitive, a, b)
-
-
-def round_floats(steps: Tensor, low: Any, high: Any) -> Tensor:
-    """To the nearest int32 from `low` to `high`, with ties away from zero. NaN gives `low`."""
-    bounded = minimum(maximum(steps, low), high)
-    # A whole half would carry the float just under a tie over it.
-    nudge = np.nextafter(np.float32(0.5), np.float32(0))
-    return (bounded + select(bounded < 0, -nudge, nudge)).cast(INT32)
 
 
 def _quantize(node: Node) -> Tensor:
@@ -132,7 +132,6 @@ TRANSLATORS: dict[str, Translator] = {
     "MAXIMUM": lambda node: maximum(*_operands(node)),
     "MINIMUM": lambda node: minimum(*_operands(node)),
     "NEG": lambda node: -node.input(0, _PLAIN),
-    "SQRT": lambda node: apply("sqrt", node.input(0, [FLOAT32])),
     "EQUAL": partial(_compare, "equal"),
     "NOT_EQUAL": partial(_compare, "not_equal"),
     "LESS": partial(_compare, "less"),

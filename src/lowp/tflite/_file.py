@@ -51,6 +51,10 @@ class Operator(NamedTuple):
     outputs: list[int]
     table: Any
 
+    @property
+    def has_options(self) -> bool:
+        return self.table.BuiltinOptionsType() != tflite.BuiltinOptions.NONE
+
     def options(self, name: str) -> Any:
         """The options, as the schema's class called `name`."""
         options = getattr(tflite, name)()

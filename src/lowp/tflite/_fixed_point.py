@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph.primitives import INT32
-from lowp._graph.tensor import Tensor, apply, clip, constant, select
+from lowp._graph.tensor import Tensor, apply, clip, constant, maximum, minimum, select
 
 ALMOST_ONE = 2**31 - 1  # in Q0
 
@@ -41,6 +41,14 @@ def round_away(x: Any) -> np.ndarray:
     return whole + np.trunc(2 * fraction)
 
 
+def round_floats(steps: Tensor, low: Any, high: Any) -> Tensor:
+    """To the nearest int32 from `low` to `high`, with ties away from zero. NaN gives `low`."""
+    bounded = minimum(maximum(steps, low), high)
+    # A whole half would carry the float just under a tie over it.
+    nudge = np.nextafter(np.float32(0.5), np.float32(0))
+    return (bounded + select(bounded < 0, -nudge, nudge)).cast(INT32)
+
+
 def fixed(real: float, integer_bits: int) -> int:
     return round(real * 2 ** (31 - integer_bits))
 
@@ -53,6 +61,11 @@ def times(a: Any, b: Any) -> Tensor:
 def shift_right(x: Tensor, bits: Any) -> Tensor:
     """To nearest, with ties away from zero."""
     return x if isinstance(bits, int) and not bits else apply("rounding_shift", x, bits)
+
+
+def shift_far_right(x: Tensor, bits: Tensor) -> Tensor:
+    """A shift by more bits than int32 has leaves nothing."""
+    return select(bits > 31, 0, shift_right(x, bits))
 
 
 def shift_left(x: Tensor, bits: int) -> Tensor:
@@ -84,13 +97,15 @@ def exp_of_negative(x: Tensor) -> Tensor:
     return select(x < 0, result, ALMOST_ONE)
 
 
-def reciprocal(half: Tensor) -> Tensor:
-    """`1 / (2 * half)` in Q0, for `half` from 1/2 to 1, by three of Newton's steps in Q2."""
+def reciprocal(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`1 / x` as a fraction in Q0 and a right shift, for `x` above 0, by three of Newton's steps in Q2."""
+    zeros = apply("leading_zeros", x)
+    half = x << zeros - 1  # from 1/2 to 1
     estimate = fixed(48 / 17, 2) + times(half, fixed(-32 / 17, 2))
     for _ in range(3):
         error = fixed(1, 2) - times(half, estimate)
         estimate = estimate + (times(estimate, error) << 2)
-    return shift_left(estimate, 1)
+    return shift_left(estimate, 1), 31 - zeros
 
 
 def inverse_sqrt(x: Tensor) -> tuple[Tensor, Tensor]:

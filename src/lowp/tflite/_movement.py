@@ -11,8 +11,8 @@ import tflite
 from lowp._graph import build
 from lowp._graph.primitives import FLOAT32, INT32, UINT8
 from lowp._graph.tensor import Tensor, constant
-from lowp.tflite._arithmetic import round_floats
 from lowp.tflite._file import MAX_RANK, vector
+from lowp.tflite._fixed_point import round_floats
 from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation
 from lowp.tflite._tables import tabulated
 from lowp.tflite._windows import image_shape

@@ -11,7 +11,7 @@ import tflite
 from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.tensor import Coding, Tensor, clip
 from lowp._spec.checks import limits
-from lowp.tflite._file import Declared
+from lowp.tflite._file import Declared, Operator
 from lowp.tflite._fixed_point import round_away
 
 CODES = (INT8, UINT8, INT16)
@@ -30,10 +30,16 @@ class Unsupported(Exception):
 
 
 class Node(NamedTuple):
-    kind: str
+    operator: Operator
     inputs: list[Tensor | None]
     outputs: list[Declared]
-    options: Callable[[str], Any]
+
+    @property
+    def kind(self) -> str:
+        return self.operator.kind
+
+    def options(self, name: str) -> Any:
+        return self.operator.options(name)
 
     def optional(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None

@@ -127,11 +127,13 @@ def _swap_last_axes(x: Tensor) -> Tensor:
 
 def _batch_matmul(node: Node) -> Tensor:
     a, b, options = node.input(0, (INT8, INT16)), node.input(1, (INT8, INT16)), node.options("BatchMatMulOptions")
-    if b.dtype != a.dtype or node.dtype != a.dtype:
+    if b.dtype not in (a.dtype, INT8) or node.dtype != a.dtype:
         raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")
     scale = scale_of(a) * scale_of(b) / node.scale
     a, b = _swap_last_axes(a) if options.AdjX() else a, _swap_last_axes(b) if options.AdjY() else b
     if a.dtype == INT16:
+        if coding_of(a).zero_point or coding_of(b).zero_point:
+            raise Unsupported("on int16 with a zero point")
         return node.to_codes(_rescale_wide(_sixteen_bit_product(a, b), Multiplier.of(scale)))
     return build.product(
         a,
@@ -144,7 +146,9 @@ def _batch_matmul(node: Node) -> Tensor:
 
 
 def _sixteen_bit_product(a: Tensor, b: Tensor) -> Tensor:
-    """A product's right operand has 8 bits, so each byte of `b` takes one."""
+    """The exact sums. A product's right operand has 8 bits, so each byte of `b` takes one."""
+    if b.dtype == INT8:
+        return build.product(a, b, output=Accumulator(INT64))
     high, low = (b >> 8).cast(INT8), b.cast(UINT8)
     return (build.product(a, high, output=Accumulator(INT64)) << 8) + build.product(a, low, output=Accumulator(INT64))
 

@@ -10,7 +10,15 @@ from lowp._graph import build
 from lowp._graph.primitives import INT16, INT32, UINT8
 from lowp._graph.tensor import Coding, Tensor, apply, clip, constant, minimum, select
 from lowp._spec.checks import limits
-from lowp.tflite._fixed_point import Multiplier, exp_of_negative, reciprocal, rescale, shift_right, times
+from lowp.tflite._fixed_point import (
+    Multiplier,
+    exp_of_negative,
+    reciprocal,
+    rescale,
+    shift_far_right,
+    shift_right,
+    times,
+)
 from lowp.tflite._node import CODES, Node, Translator, scale_of
 from lowp.tflite._tables import interpolate, knots
 
@@ -41,11 +49,8 @@ def _exp_table(step: float) -> Tensor:
 def _of_eight_bits(gaps: Tensor, step: float, dtype: np.dtype) -> Tensor:
     weights = build.gather(_exp_table(step), gaps)
     total = build.reduce("sum", shift_right(weights, 12), [-1])  # in Q12
-    zeros = apply("leading_zeros", total)
-    inverse = reciprocal(((total << zeros) >> 1) & 2**31 - 1)
-    shift = (12 + 31 - 8 * dtype.itemsize) - zeros
-    # A longer shift than int32 has leaves nothing.
-    shares = shift_right(times(weights, select(shift > 31, 0, inverse)), minimum(shift, 31))
+    inverse, halvings = reciprocal(total)
+    shares = shift_far_right(times(weights, inverse), halvings + (12 - 8 * dtype.itemsize))
     low, high = limits(dtype)
     return minimum(shares + low, high).cast(dtype)
 

@@ -10,7 +10,7 @@ import numpy as np
 from lowp._graph.tensor import Source, Tensor, constant, labelled, placeholder
 from lowp.tflite import _activations, _arithmetic, _movement, _products, _reductions, _resize, _softmax
 from lowp.tflite._file import DAMAGE, Declared, File, Operator, check_shape
-from lowp.tflite._node import Node, Unsupported
+from lowp.tflite._node import CODES, Node, Unsupported
 
 TRANSLATORS = {
     kind: translator
@@ -74,12 +74,22 @@ def _results(file: File, operator: Operator, tensors: dict[str, Tensor]) -> dict
         raise ValueError(f"nothing before it computes its inputs {unset}")
     if not outputs or any(declared.name in tensors and 0 not in declared.shape for declared in outputs):
         raise ValueError("it has no output, or one that has a value already")
-    node = Node(operator.kind, [tensors[d.name] if d else None for d in inputs], outputs, operator.options)
+    node = Node(operator, [tensors[d.name] if d else None for d in inputs], outputs)
+    _check_one_type(node)
     found = TRANSLATORS[operator.kind](node)
     results = found if isinstance(found, list) else [found]
     if len(results) != len(outputs):
         raise ValueError(f"it must have {len(results)} outputs, not {len(outputs)}")
     return {declared.name: _as_declared(y, declared) for y, declared in zip(results, outputs, strict=True)}
+
+
+def _check_one_type(node: Node) -> None:
+    """Few operators may give codes of another type than they take."""
+    x = node.optional(2 if node.kind == "TRANSPOSE_CONV" else 0)
+    if x is None or node.kind in ("CAST", "QUANTIZE", "SOFTMAX"):
+        return
+    if x.dtype in CODES and node.dtype in CODES and x.dtype != node.dtype:
+        raise Unsupported(f"from {x.dtype} to {node.dtype}")
 
 
 def _as_declared(y: Tensor, declared: Declared) -> Tensor:
