@@ -126,7 +126,7 @@ class Worker(Record):
     stop: Pointer  # a word that all threads share: 0, or why the call must end
 
 
-OVERFLOWED = 1  # the only reason to stop that a task gives
+OVERFLOWED, BAD_INDEX = 1, 2  # the reasons to stop that a task can give
 
 
 class Task(Signature):
@@ -143,6 +143,11 @@ class Task(Signature):
 
 def report_overflow(worker: Worker) -> None:
     worker.stop.atomic_replace(0, OVERFLOWED)
+
+
+def report_bad_index(worker: Worker) -> None:
+    """The call will raise IndexError."""
+    worker.stop.atomic_replace(0, BAD_INDEX)
 
 
 class Dispatch(NamedTuple):

@@ -26,6 +26,7 @@ Call: TypeAlias = "Callable[..., np.ndarray | None]"
 _CYCLES_TO_RELEASE_GIL = 10_000
 _METH_FASTCALL = 0x80
 _TOO_MANY_BYTES = 2**62
+_BAD_INDEX = "an index is negative or past the end of what it selects from; check the model's inputs"
 
 
 def locate(code: Code, name: str) -> int:
@@ -93,6 +94,8 @@ def bind(program: Program, team: threads.Team | None = None) -> Call:
         overflow_message=id(program.overflow_message) if program.overflow_message else 0,
         result_dtype=id(result.dtype),
         overflow_error=id(OverflowError),
+        index_message=id(_BAD_INDEX),
+        index_error=id(IndexError),
         none=id(None),
         array_type=id(np.ndarray),
         integer_type=id(int),

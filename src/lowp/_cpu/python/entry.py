@@ -9,7 +9,7 @@ from __future__ import annotations
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import BOOL, I8, I32, I64, PTR, Function, Module, Value
 from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
-from lowp._cpu.program import OVERFLOWED
+from lowp._cpu.program import BAD_INDEX, OVERFLOWED
 from lowp._cpu.python import objects
 from lowp._cpu.runtime.pool import PoolCode
 from lowp._cpu.runtime.records import ARENA_SLOT, FORKED, RESULT_SLOT, ROWS_SLOT, Executable, Pool, Run
@@ -63,6 +63,8 @@ class Interface(Record):
     overflow_message: Pointer  # null unless the program may fail, and so must not write to an array of the user's
     result_dtype: Pointer
     overflow_error: Pointer
+    index_message: Pointer
+    index_error: Pointer
     none: Pointer
     array_type: Pointer
     integer_type: Pointer
@@ -318,5 +320,7 @@ def entry(module: Module, isa: Isa, architecture: str) -> None:
         code.call("Py_DecRef", None, result)
         with code.when((stop == OVERFLOWED) & (code.call("PyErr_Occurred", PTR) == 0)):
             code.call("PyErr_SetObject", None, interface.overflow_error, interface.overflow_message)
+        with code.when((stop == BAD_INDEX) & (code.call("PyErr_Occurred", PTR) == 0)):
+            code.call("PyErr_SetObject", None, interface.index_error, interface.index_message)
         code.leave(0)
     code.leave(result)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.program import OVERFLOWED, Task, Worker
+from lowp._cpu.program import BAD_INDEX, Task, Worker
 
 _APART = 128  # bytes between words that different threads write, since some CPUs fetch cache lines in pairs
-INTERRUPTED, FORKED = OVERFLOWED + 1, OVERFLOWED + 2  # the other values of Run.stop
+INTERRUPTED, FORKED = BAD_INDEX + 1, BAD_INDEX + 2  # the other values of Run.stop
 # Slots of a call's table of late values. The inputs follow the result.
 SEAT_SLOT, ARENA_SLOT, ROWS_SLOT, RESULT_SLOT = range(4)
 
