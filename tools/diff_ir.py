@@ -37,6 +37,8 @@ VARIANTS: dict[str, list[Any]] = {
     "architecture": ["x86_64", "aarch64"],
     "size": [2, 4, 8],
     "result_bytes": [4, 8],
+    "pooling": [("max", "uint8", "uint8"), ("max", "float32", "float32"), ("sum", "int8", "int32")],
+    "index_dtype": ["uint8", "int32", "int64"],
 }
 
 
