@@ -132,7 +132,7 @@ OVERFLOWED, BAD_INDEX = 1, 2  # the reasons to stop that a task can give
 class Task(Signature):
     """One of a dispatch's independent pieces. A subclass says which record `job` is; each thread has its own copy."""
 
-    job: Pointer
+    job: Any
     worker: Worker
     index: Integer
 
