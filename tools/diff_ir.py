@@ -37,6 +37,7 @@ VARIANTS: dict[str, list[Any]] = {
     "architecture": ["x86_64", "aarch64"],
     "size": [2, 4, 8],
     "result_bytes": [4, 8],
+    "element_bytes": [1, 2, 4, 8],
     "pooling": [("max", "uint8", "uint8"), ("max", "float32", "float32"), ("sum", "int8", "int32")],
     "index_dtype": ["uint8", "int32", "int64"],
 }
@@ -77,7 +78,30 @@ def _subjects(kind: type) -> Iterator[tuple[str, Any]]:
     return ((name, part) for name, part in parts if isinstance(part, kind))
 
 
+def _expressions() -> list[Any]:
+    """Row kernels with each kind of load, store and pass."""
+    rows = importlib.import_module("lowp._cpu.ops.rows.expression")
+    nodes = [
+        rows.Node("load", "uint8"),
+        rows.Node("look_up", "int8", (0,), 8),
+        rows.Node("cast", "int32", (1,)),
+        rows.Node("constant", "int32"),
+        rows.Node("high_multiply", "int32", (2, 3)),
+        rows.Node("cast", "float32", (4,)),
+        rows.Node("max", "float32", (5,)),
+        rows.Node("fma", "float32", (5, 5, 6)),
+        rows.Node("sum", "float32", (7,)),
+        rows.Node("divide", "float32", (7, 8)),
+    ]
+    return [
+        rows.Expression(tuple(nodes), (rows.Store(9, 1),), (rows.Access(True, next_column),) * 2, across)
+        for across, next_column in itertools.product((False, True), (rows.NEXT, rows.STRIDED))
+    ]
+
+
 def _values(parameter: inspect.Parameter) -> list[Any]:
+    if parameter.name == "expression":
+        return _expressions()
     if parameter.annotation is bool:
         return [False, True]
     values, fields = VARIANTS[parameter.name], getattr(parameter.annotation, "_fields", None)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._graph import ops, reference
+from lowp._cpu.models import Executable
+from lowp._graph.lowering import Lowering
+from lowp._graph.schedule import Schedule
 from lowp._graph.sizes import Trace, bind
 from lowp._graph.tensor import Source, Tensor
+
+MAX_PROGRAMS = 64  # each is for one shape of the inputs
 
 
 class Step(NamedTuple):
@@ -22,12 +26,23 @@ class Step(NamedTuple):
     native: bool
 
 
+def _decline(*arguments: object) -> None:
+    """Stands in for a builtin."""
+
+
 class Model:
-    """Computes `outputs` from `inputs`, for all shapes that keep the guards of `trace`. Threads may share it."""
+    """Computes `outputs` from `inputs`, for all shapes that keep the guards of `trace`. Threads may share it.
+
+    The first run chooses the kernel and packs the weights.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], trace: Trace | None = None) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._trace = trace or Trace()
+        self._lowering: Lowering | None = None
+        self._programs: dict[tuple[tuple[int, ...], ...], Executable] = {}
+        self._latest: Callable[..., Any] = _decline
+        self._lock = threading.Lock()
 
     def accepts(self, *arrays: np.ndarray) -> bool:
         """Whether the graph is right for these dtypes and shapes."""
@@ -35,31 +50,51 @@ class Model:
 
     def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs, in C order, sharing memory with nothing."""
-        feeds = dict(zip(self.inputs, arrays, strict=True))
-        return [np.array(y, order="C") for y in reference.run(self.outputs, feeds, self._checked_bindings(arrays))]
+        result = self._latest(None, *arrays)
+        if result is not None:
+            return [result]
+        shapes = tuple([array.shape for array in arrays])
+        program = self._programs.get(shapes)
+        results = program and program.run(arrays)
+        if results is None:
+            bindings, plain = self._checked(arrays)
+            if not self.outputs:
+                return []
+            results = program and program.run(plain)
+            while results is None:  # again only if the number of threads was set meanwhile
+                program = self._prepared().executable(bindings)
+                self._programs = dict([*self._programs.items(), (shapes, program)][-MAX_PROGRAMS:])
+                results = program.run(plain)
+        assert program is not None
+        self._latest = program.call or _decline
+        return results
 
     def explain(self, *arrays: np.ndarray) -> list[Step]:
-        """Runs the model, and times each step."""
-        bindings = self._checked_bindings(arrays)
-        values = dict(zip(self.inputs, arrays, strict=True))
-        steps = []
-        for tensor in reference.ordered(self.outputs):
-            if tensor not in values:
-                start = time.perf_counter()
-                values[tensor] = reference.evaluate(tensor, [values[source] for source in tensor.inputs], bindings)
-                if not isinstance(tensor.op, ops.Constant | ops.View):
-                    steps.append(Step(tensor.label, type(tensor.op).__name__, time.perf_counter() - start, False))
-        return steps
+        """Runs the model a few times, and gives each step's least time."""
+        (bindings, plain), lowering, times = self._checked(arrays), self._prepared(), None
+        while times is None:
+            times = lowering.seconds(bindings, plain)
+        steps = zip(lowering.steps, times, strict=True)
+        return [Step(step.label, f"{lowering.kernel.name} {step.name}", seconds, True) for step, seconds in steps]
+
+    def _prepared(self) -> Lowering:
+        if self._lowering is None:
+            with self._lock:
+                self._lowering = self._lowering or Lowering(Schedule(self.inputs, self.outputs))
+        return self._lowering
 
     def _bind(self, arrays: Sequence[np.ndarray]) -> dict[str, int] | None:
-        if [array.dtype for array in arrays] != [tensor.dtype for tensor in self.inputs]:
+        if [array.dtype.newbyteorder("=") for array in arrays] != [tensor.dtype for tensor in self.inputs]:
             return None
         bindings = bind((tensor.shape for tensor in self.inputs), (array.shape for array in arrays))
         return bindings if bindings is not None and self._trace.holds(bindings) else None
 
-    def _checked_bindings(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
+    def _checked(self, arrays: Sequence[np.ndarray]) -> tuple[dict[str, int], list[np.ndarray]]:
+        """The symbols' values, and the arrays as a program takes them."""
         bindings = self._bind(arrays)
         if bindings is None:
             found = [f"{array.dtype} {array.shape}" for array in arrays]
             raise ValueError(f"this graph, of inputs {list(self.inputs)}, does not hold for {found}; build another")
-        return bindings
+        pairs = zip(arrays, self.inputs, strict=True)
+        # Two dtypes can be equal, as long and long long are, and yet be numbered differently.
+        return bindings, [np.asarray(array, tensor.dtype, order="C").view(tensor.dtype) for array, tensor in pairs]

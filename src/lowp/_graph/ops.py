@@ -79,6 +79,7 @@ class Reduce(Op):
 
     Of the reduced elements in C order, the i-th joins lane `i % LANES` as `lane = combine(element, lane)`. Lanes start
     at 0, or at the far end of the dtype. Then `lanes = combine(upper half, lower half)` until one is left.
+    A result of zero is never -0, so only a sum of floats depends on that order.
     """
 
     kind: Literal["sum", "max", "min"]

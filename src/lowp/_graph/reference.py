@@ -108,7 +108,7 @@ def _reduce(op: ops.Reduce, x: np.ndarray) -> np.ndarray:
         running[...] = combine(elements, running)
     while half := lanes.shape[1] // 2:
         lanes = combine(lanes[:, half:], lanes[:, :half])
-    return lanes
+    return lanes + x.dtype.type(0)
 
 
 def _pool(op: ops.Pool, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -69,6 +69,13 @@ class Neon(Isa):
         halves = [_saturate(pair[0], pair[-1], I16).intrinsic("sadd.sat", zero_point) for pair in pairs]
         return _saturate(halves[0], halves[-1], I8)[: self.lanes * len(vectors)]
 
+    def look_up_bytes(self, table: Value, indices: Value) -> Value:
+        found = [table.code.value(0, I8 * 16)] * (indices.type.lanes // 16)
+        for first in range(0, 256, 64):  # tbx leaves a lane alone if its index is past these 64 entries
+            entries, within = (table + first).load(I8 * 64, constant=True).split(16), (indices - first).split(16)
+            found = [instruction("tbx4", I8 * 16, old, *entries, new) for old, new in zip(found, within, strict=True)]
+        return concatenate(found)
+
     def pause(self, code: Function) -> None:
         # Most cores treat yield as a no-op. A barrier takes some tens of cycles, as x86's pause does.
         code.call("llvm.aarch64.isb", None, code.value(_FULL_SYSTEM, I32))

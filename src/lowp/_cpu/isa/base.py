@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
+from lowp._cpu.llvm.ir import F32, F64, I8, I16, I32, I64, Function, Type, Value, concatenate, interleave, vector_of
 from lowp._spec.checks import INT32
 
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point
@@ -89,6 +89,22 @@ class Isa:
         halves = concatenate(vectors).clip(-(2**15), 2**15 - 1).to(I16)
         return halves.intrinsic("sadd.sat", zero_point).clip(-128, 127).to(I8)
 
+    def fma(self, x: Value, y: Value, z: Value) -> Value:
+        """`x * y + z` in float32, rounded once."""
+        if {"fma", "avx512f", "neon"}.intersection(self.features):
+            return x.code.call(f"llvm.fma.{x.type.suffix}", x.type, x, y, z)
+        product, addend = x.to(F64) * y.to(F64), z.to(F64)  # exact
+        total = product + addend
+        part = total - product
+        error = (product - (total - part)) + (addend - part)
+        # Rounding to odd keeps the fact that the sum was inexact, so that rounding again is right.
+        toward_zero = total.view(I64) + ((total.view(I64) ^ error.view(I64)) >> 63)
+        return ((error < 0) | (error > 0)).select((toward_zero | 1).view(F64), total).to(F32)
+
+    def look_up_bytes(self, table: Value, indices: Value) -> Value:
+        """For 16 or more unsigned bytes, their entries in a table of 256 bytes."""
+        return look_up_each(table, indices, I8)
+
     def sum_bytes(self, run: Value, length: Value) -> Value:
         """The int32 sum of a run of bytes, signed as A is here. It reads up to a vector past the end."""
         code, vector = run.code, I8 * self.vector_bytes
@@ -100,6 +116,12 @@ class Isa:
 
     def pause(self, code: Function) -> None:
         """Tells the core that this is a spin loop."""
+
+
+def look_up_each(table: Value, indices: Value, entry: Type) -> Value:
+    """The entries at a vector of unsigned bytes, one at a time."""
+    places = (indices[lane].to(I64, signed=False) * entry.size for lane in range(indices.type.lanes))
+    return vector_of([(table + place).load(entry, constant=True) for place in places])
 
 
 def quads(lines: Sequence[Value]) -> list[Value]:

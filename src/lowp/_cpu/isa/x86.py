@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowp._cpu.isa.base import Isa
-from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value
+from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate
 
 _CURRENT_ROUNDING = 4
 
@@ -46,5 +46,30 @@ class X86(Isa):
         order = [4 * group + vector for vector in range(len(vectors)) for group in range(self.lanes // 4)]
         return packed.view(I32).shuffle(order).view(I8)
 
+    def look_up_bytes(self, table: Value, indices: Value) -> Value:
+        look_up = _look_up_in_pairs if self.lanes == 16 else _look_up_in_sixteens
+        whole = indices if indices.type.lanes >= 32 else concatenate([indices, indices])
+        return concatenate([look_up(table, part) for part in whole.split(32)])[: indices.type.lanes]
+
     def pause(self, code: Function) -> None:
         code.call("llvm.x86.sse2.pause", None)
+
+
+def _look_up_in_pairs(table: Value, indices: Value) -> Value:
+    """vpermi2w picks among 64 pairs of entries, so two of them cover the table."""
+    words, quarters = indices.to(I16, signed=False), (table.load(I16 * 128, constant=True)).split(32)
+    low, high = (
+        table.code.call("llvm.x86.avx512.vpermi2var.hi.512", words.type, first, words >> 1, second)
+        for first, second in (quarters[:2], quarters[2:])
+    )
+    return (indices < 0).select(high, low).shift_in_zeros((words & 1) << 3).to(I8)
+
+
+def _look_up_in_sixteens(table: Value, indices: Value) -> Value:
+    """vpshufb picks among 16 entries, and gives 0 where an index has its top bit."""
+    found = table.code.value(0, indices.type)
+    for first in range(0, 256, 16):
+        entries = (table + first).load(I8 * 16, constant=True)
+        within = (indices - first).intrinsic("uadd.sat", 128 - 16)
+        found |= table.code.call("llvm.x86.avx2.pshuf.b", indices.type, concatenate([entries, entries]), within)
+    return found

@@ -160,10 +160,13 @@ class Value:
         indices = self.code.constant(I32, order)
         return self.code.emit(self.type * len(order), f"shufflevector {self.typed}, {second}, {indices.typed}")
 
-    def __getitem__(self, lanes: int | slice) -> Value:
+    def __getitem__(self, lanes: int | slice | Value) -> Value:
         if isinstance(lanes, slice):
             return self.shuffle(range(self.type.lanes)[lanes])
-        return self.code.emit(self.type * 0, f"extractelement {self.typed}, i32 {lanes}")
+        return self.code.emit(self.type * 0, f"extractelement {self.typed}, {self.code.value(lanes, I32).typed}")
+
+    def split(self, lanes: int) -> list[Value]:
+        return [self[first : first + lanes] for first in range(0, self.type.lanes, lanes)]
 
     def opaque(self) -> Value:
         """The same value in a register, with its origin hidden, so that LLVM cannot regroup the work around it."""
@@ -173,6 +176,11 @@ class Value:
         """What this pointer addresses; `constant` promises that it never changes, so the load can move."""
         note = ", !invariant.load !{}" if constant else ""
         return self.code.emit(type, f"load {type.text}, {self.typed}, align 1{note}")
+
+    def load_lanes(self, type: Type, wanted: Value) -> Value:
+        """Loads the `wanted` lanes, and touches no others, which are 0."""
+        alignment, zeros = self.code.value(1, I32), self.code.value(0, type)
+        return self.code.call(f"llvm.masked.load.{type.suffix}.p0", type, self, alignment, wanted, zeros)
 
     def store(self, value: Value) -> None:
         self.code.write(f"store {value.typed}, {self.typed}, align 1")
@@ -370,6 +378,14 @@ class Module:
     def text(self, attributes: str) -> str:
         parts = [*map(str, self.functions), *self.declarations.values(), f"attributes #0 = {{ {attributes} }}"]
         return "\n".join(parts)
+
+
+def vector_of(scalars: Sequence[Value]) -> Value:
+    code, type = scalars[0].code, scalars[0].type * len(scalars)
+    vector = Value(code, type, "poison")
+    for lane, scalar in enumerate(scalars):
+        vector = code.emit(type, f"insertelement {vector.typed}, {scalar.typed}, i32 {lane}")
+    return vector
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:

@@ -29,7 +29,7 @@ class Image:
         self.words = array("q")
         self.arrays: list[np.ndarray] = []  # that the words point into
         self.threads = max((dispatch.threads for dispatch in program.dispatches), default=1)
-        self.seat_bytes = 0
+        self.seat_bytes = round_up(JOB_AT, self._policy.unit)  # a program with no dispatch still has a seat
         for number, dispatch in enumerate(program.dispatches):
             self._add(dispatch, number)
         self.arena_at = round_up(WORD * (RESULT_SLOT + 1 + len(program.inputs)), self._policy.unit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -44,16 +45,14 @@ def empty(size: int, dtype: DTypeLike = np.int8) -> np.ndarray:
 def share(sizes: Mapping[Key, int], lifetimes: Mapping[Key, range]) -> tuple[dict[Key, int], int]:
     """An offset for each buffer such that no two overlap while both live, and the size of the whole."""
     spans: dict[Key, range] = {}
+    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # at each moment
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        life, start = lifetimes[key], 0
-        beside = [span for other, span in spans.items() if _overlap(life, lifetimes[other])]
-        for span in sorted(beside, key=lambda span: span.start):
-            if start + sizes[key] <= span.start:
+        start, size = 0, sizes[key]
+        for first, end in sorted({span for moment in lifetimes[key] for span in taken[moment]}):
+            if start + size <= first:
                 break
-            start = max(start, span.stop)
-        spans[key] = range(start, start + sizes[key])
+            start = max(start, end)
+        spans[key] = range(start, start + size)
+        for moment in lifetimes[key]:
+            taken[moment].append((start, start + size))
     return {key: span.start for key, span in spans.items()}, max((span.stop for span in spans.values()), default=0)
-
-
-def _overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop

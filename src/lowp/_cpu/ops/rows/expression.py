@@ -1,0 +1,74 @@
+"""All that a row kernel's code depends on. Sizes, strides and the values of constants are its job's data."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+LANES = 16  # of a reduction; the order of a sum of floats depends on it
+REDUCTIONS = ("sum", "max", "min")
+SAME, NEXT, STRIDED = "same", "next", "strided"  # which element of an operand the next column has
+
+
+class Node(NamedTuple):
+    """One value: a primitive or a reduction of earlier nodes, a "load", a "constant", or a "look_up" in 256 entries."""
+
+    primitive: str
+    dtype: str  # NumPy's name
+    inputs: tuple[int, ...] = ()
+    slot: int = 0  # which operand is loaded, or at which byte of the constants a value or a table is
+
+
+class Access(NamedTuple):
+    """How an operand lies over the matrix."""
+
+    moves_by_row: bool
+    next_column: str
+
+
+class Store(NamedTuple):
+    node: int
+    operand: int
+
+
+class Expression(NamedTuple):
+    """It runs over a batch of matrices, with columns in the lanes of vectors."""
+
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+    operands: tuple[Access, ...]
+    across: bool = False  # whether reductions go down each column, and not along each row
+
+    @property
+    def reduces(self) -> bool:
+        return any(node.primitive in REDUCTIONS for node in self.nodes)
+
+
+class Passes:
+    """When each node is computed. A *pass* goes along the reduced axis, and the next can use what it reduced.
+
+    A *streaming* node has a value for each element of a pass. The others are computed between passes.
+    """
+
+    def __init__(self, expression: Expression) -> None:
+        nodes, operands = expression.nodes, expression.operands
+        self.moving = [access.moves_by_row if expression.across else access.next_column != SAME for access in operands]
+        self.streams: list[bool] = []
+        self.varies: list[bool] = []  # within a matrix
+        self.turn: list[int] = []  # the pass in which, or before which, it is computed
+        for primitive, _, inputs, slot in nodes:
+            is_load, reduces = primitive == "load", primitive in REDUCTIONS
+            self.streams.append(self.moving[slot] if is_load else not reduces and any(self.streams[i] for i in inputs))
+            self.varies.append(operands[slot] != (False, SAME) if is_load else any(self.varies[i] for i in inputs))
+            self.varies[-1] |= reduces
+            self.turn.append(max((self.turn[index] for index in inputs), default=0) + reduces)
+        self.count = max(self.turn) + 1
+
+        # The later a streaming node is computed, the less has to be kept.
+        uses: list[list[int]] = [[] for _ in nodes]
+        for index, node in reversed(list(enumerate(nodes))):
+            if self.streams[index] and uses[index]:
+                self.turn[index] = min(uses[index])
+            for source in node.inputs:
+                uses[source].append(self.turn[index] - (node.primitive in REDUCTIONS))
+        computed = (index for index, node in enumerate(nodes) if self.streams[index] and node.inputs)
+        self.kept = [index for index in computed if max(uses[index], default=0) > self.turn[index]]

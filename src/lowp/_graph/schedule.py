@@ -1,0 +1,214 @@
+"""From a graph to its steps and their memory: once, for all of the sizes that its symbols may have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lowp._graph import ops, reference
+from lowp._graph.fusion import Call, Fusion
+from lowp._graph.loops import Loop
+from lowp._graph.places import Buffer, Place, long_axes
+from lowp._graph.primitives import FLOAT32, INT16, INT64, UINT8
+from lowp._graph.sizes import Size, same
+from lowp._graph.tensor import Tensor, constant, labelled, select
+from lowp._spec.stages import Accumulator, Dequantize
+
+_BYTE_VALUES = 256
+
+
+def _uncoded(x: Tensor) -> Tensor:
+    while isinstance(x.op, ops.Reshape) and same(x.shape, x.inputs[0].shape):
+        x = x.inputs[0]
+    return x
+
+
+def _without_pad(tensor: Tensor, op: ops.Convolution | ops.Pool) -> Tensor:
+    """The window's own padding can stand for a Pad of what adds nothing to its result."""
+    x, *others = tensor.inputs
+    pad = _uncoded(x).op
+    if not isinstance(pad, ops.Pad) or any(pad.widths[0] + pad.widths[3]) or op.window.padding is None:
+        return tensor
+    nothing = others[1].value if isinstance(op, ops.Convolution) else reference.neutral(op.kind, x.dtype)
+    if nothing is None or pad.value != nothing or x.dtype == FLOAT32:
+        return tensor
+    down, across = (
+        (own[0] + more[0], own[1] + more[1]) for own, more in zip(op.window.padding, pad.widths[1:3], strict=True)
+    )
+    widened = replace(op, window=op.window._replace(padding=(down, across)))
+    label = tuple(dict.fromkeys(_uncoded(x).label + tensor.label))
+    return replace(tensor, op=widened, inputs=(_uncoded(x).inputs[0], *others), label=label)
+
+
+def _without_late_terms(tensor: Tensor, op: ops.Convolution) -> Tensor:
+    """Filters are packed with their zero point and stage, so those that come with a run are applied around them."""
+    x, w, zero_point, *factor = tensor.inputs
+    if zero_point.value is None:
+        if x.dtype == INT16:
+            raise NotImplementedError("a convolution of int16 needs a constant zero point; quantize it statically")
+        x, zero_point = x.cast(INT16) - zero_point.cast(INT16), constant(0, zero_point.dtype)
+    if not factor:
+        return tensor if x is tensor.inputs[0] else replace(tensor, inputs=(x, w, zero_point))
+    stage = op.output
+    assert isinstance(stage, Dequantize)
+    sums = replace(tensor, op=replace(op, output=Accumulator(np.int64)), inputs=(x, w, zero_point), dtype=INT64)
+    y = sums.cast(FLOAT32) * (factor[0] * stage.scale)
+    y = y if stage.float_bias is None else y + stage.float_bias
+    low, high = stage._real_limits
+    return select(y < low, low, select(y > high, high, y))
+
+
+def _simplified(tensor: Tensor) -> Tensor:
+    """An equal tensor that is nearer to what the operators do, or else `tensor` itself."""
+    op = tensor.op
+    if not isinstance(op, ops.Convolution | ops.Pool):
+        return tensor
+    unpadded = _without_pad(tensor, op)
+    if unpadded is not tensor or isinstance(op, ops.Pool):
+        return unpadded
+    with labelled(*tensor.label):
+        return _without_late_terms(tensor, op)
+
+
+def _in_order(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """All that `outputs` need, each after its inputs; and the tensors that stand for simpler ones.
+
+    The deepest input comes first, so that a shortcut's arithmetic is not begun until the branch beside it is done.
+    """
+    simpler: dict[Tensor, Tensor] = {}
+    depths: dict[Tensor, int] = {}
+    for tensor in reference.ordered(outputs):
+        depths[tensor] = 1 + max(map(depths.__getitem__, tensor.inputs), default=0)
+    done: dict[Tensor, None] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        tensor = stack[-1]
+        if tensor not in done and tensor not in simpler and (other := _simplified(tensor)) is not tensor:
+            simpler[tensor] = other
+        sources = [simpler[tensor]] if tensor in simpler else tensor.inputs
+        if waiting := [source for source in sources if source not in done]:
+            stack.extend(sorted(waiting[::-1], key=lambda source: depths.get(source, len(depths))))
+        else:
+            done[stack.pop()] = None
+    return list(done), simpler
+
+
+def _wanted_orders(tensors: Sequence[Tensor]) -> dict[Tensor, tuple[int, ...]]:
+    """A result that is transposed and then reshaped, as attention's heads are, is best written in that order."""
+    orders = {}
+    for tensor in tensors:
+        moved = _uncoded(tensor.inputs[0]) if isinstance(tensor.op, ops.Reshape) else tensor
+        if moved is not tensor and isinstance(moved.op, ops.Transpose) and moved.op.axes[-1] == moved.ndim - 1:
+            orders[_uncoded(moved.inputs[0])] = moved.op.axes
+    return orders
+
+
+class Schedule:
+    """`inputs` and `results` are each the whole of a buffer of its own, in C order."""
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self._fusion = fusion = Fusion()
+        self.inputs = [Place.new(tensor.shape, tensor.dtype) for tensor in inputs]
+        fusion.places.update(zip(inputs, self.inputs, strict=True))
+        tensors, simpler = _in_order(outputs)
+        self._orders = _wanted_orders(tensors)
+        for tensor in tensors:
+            if tensor in simpler and simpler[tensor] in fusion.fused:
+                fusion.fused[tensor] = fusion.fused[simpler[tensor]]
+            elif tensor in simpler:
+                fusion.places[tensor] = fusion.place(simpler[tensor])
+            elif tensor not in fusion.places:
+                self._add(tensor)
+        taken = {place.buffer for place in self.inputs}
+        self.results = [self._result(tensor, taken) for tensor in outputs]
+        self.steps: list[Loop | Call] = fusion.steps
+
+    def _result(self, tensor: Tensor, taken: set[Buffer]) -> Place:
+        place = self._fusion.place(tensor)
+        if not place.is_whole or place.buffer in taken or place.buffer.values is not None:
+            place = self._fusion.copy(place, None, tensor.label)
+        taken.add(place.buffer)
+        return place
+
+    def _add(self, tensor: Tensor) -> None:
+        fusion, op = self._fusion, tensor.op
+        match op:
+            case ops.Constant():
+                pass
+            case ops.Map():
+                fusion.map(tensor, op.primitive, tensor.inputs)
+            case ops.Gather() if _is_look_up(*tensor.inputs):
+                fusion.map(tensor, "look_up", tensor.inputs[1:], tensor.inputs[0].value)
+            case ops.Reduce():
+                fusion.reduce(tensor, op)
+            case ops.View():
+                if not fusion.view(tensor):
+                    fusion.places[tensor] = self._view(tensor, fusion.place(tensor.inputs[0]))
+            case ops.Concatenate():
+                fusion.places[tensor] = self._concatenate(tensor, op)
+            case ops.Pad():
+                fusion.places[tensor] = self._pad(tensor, op)
+            case ops.Input():
+                raise ValueError(f"the outputs depend on {op.name!r}, which is not among the inputs")
+            case _:
+                order = self._orders.get(tensor) if isinstance(op, ops.MatMul | ops.Product) else None
+                call = Call(tensor, self._operands(tensor), Place.new(tensor.shape, tensor.dtype, order))
+                fusion.steps.append(call)
+                fusion.places[tensor] = call.result
+
+    def _view(self, tensor: Tensor, source: Place) -> Place:
+        match op := tensor.op:
+            case ops.Transpose():
+                return source.transposed(op.axes)
+            case ops.Slice():
+                return source.sliced(op.starts, tensor.shape, op.steps)
+            case ops.Broadcast():
+                return source.broadcast(tensor.shape)
+        place = source.reshaped(tensor.shape) or self._fusion.copy(source, None, tensor.label).reshaped(tensor.shape)
+        assert place is not None
+        return place
+
+    def _room_like(self, tensor: Tensor, part: Tensor) -> Place:
+        """Memory for `tensor`, with its axes in the order that those of `part` have."""
+        if fused := self._fusion.fused.get(part):
+            outward = fused.term.loop.order or fused.term.loop.memory_order()
+            ranks = [-1 if axis is None else outward.index(axis) for axis in fused.axes]
+            order = sorted(range(part.ndim), key=ranks.__getitem__)
+        else:
+            order = self._fusion.place(part).order
+        has_all_axes = long_axes(part.shape) == long_axes(tensor.shape)
+        return Place.new(tensor.shape, tensor.dtype, order if has_all_axes else None)
+
+    def _concatenate(self, tensor: Tensor, op: ops.Concatenate) -> Place:
+        whole = self._room_like(tensor, tensor.inputs[0])
+        rest = whole
+        for part in tensor.inputs:
+            self._fusion.write(part, rest._replace(shape=part.shape), tensor.label)
+            starts: list[Size] = [part.shape[axis] if axis == op.axis else 0 for axis in range(part.ndim)]
+            rest = rest.sliced(tuple(starts), whole.shape)
+        return whole
+
+    def _pad(self, tensor: Tensor, op: ops.Pad) -> Place:
+        (x,) = tensor.inputs
+        whole = self._room_like(tensor, x)
+        self._fusion.fill(whole, op.value, tensor.label)
+        self._fusion.write(x, whole.sliced(tuple(before for before, _ in op.widths), x.shape), tensor.label)
+        return whole
+
+    def _operands(self, tensor: Tensor) -> tuple[Place | None, ...]:
+        place, op = self._fusion.place, tensor.op
+        if isinstance(op, ops.Convolution | ops.Pool):
+            images = place(tensor.inputs[0])
+            return (images if images.is_contiguous_along(3) else self._fusion.copy(images, None, tensor.label),)
+        if isinstance(op, ops.Product):
+            a, b, zero_point, *factor = tensor.inputs
+            late_b = None if b.value is not None and b.ndim == 2 else place(b)
+            scalars = [place(zero_point) if zero_point.value is None else None, *map(place, factor)]
+            return place(a), late_b, *(scalar and scalar.broadcast((1, 1)) for scalar in scalars)
+        return tuple(map(place, tensor.inputs))
+
+
+def _is_look_up(data: Tensor, indices: Tensor) -> bool:
+    return indices.dtype == UINT8 and data.value is not None and data.value.shape == (_BYTE_VALUES,)
