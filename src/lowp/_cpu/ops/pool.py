@@ -1,0 +1,171 @@
+"""The sum or maximum of each window of NHWC images. A lane is a channel, so each meets its taps in order."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.llvm.ir import Module, Type, Value
+from lowp._cpu.llvm.records import Integer, Pointer, Record
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.windows import Slide
+from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
+from lowp._cpu.sizes import CACHE_LINE, even_part, parts
+from lowp._spec.window import Window
+
+# Guesses.
+_VECTORS_AT_ONCE = 4  # enough to hide an add's latency
+_CYCLES_PER_PIXEL = 10
+
+
+class Pooling(NamedTuple):
+    kind: str
+    source: str  # a dtype's name
+    result: str
+
+
+class _Axis(Axis):
+    x: Integer
+    out: Integer
+
+
+class _Pixels(Record):
+    data: Pointer
+    line_stride: Integer
+    pixel_stride: Integer
+    channel_stride: Integer
+
+    @classmethod
+    def of(cls, images: Array) -> _Pixels:
+        (_, line, pixel, _), channel = images.layout.strides, images.layout.column_stride
+        return cls(data=images.start, line_stride=line, pixel_stride=pixel, channel_stride=channel)
+
+
+class Pool(Record):
+    grid: Grid  # a row is an output pixel, and a column is a channel
+    x: _Pixels
+    out: _Pixels
+    down: Slide
+    across: Slide
+    channels_are_contiguous: Integer
+
+
+class PoolTask(Task):
+    job: Pool
+
+
+class _Taps(NamedTuple):
+    """Those of one window that are inside the image, along one axis."""
+
+    offset: Value  # of the first, in bytes
+    number: Value
+    step: Value
+
+    @classmethod
+    def of(cls, slide: Slide, output: Value, stride: Value) -> _Taps:
+        code, origin = output.code, slide.origin(output)
+        first, end = code.variable(0), code.variable(slide.taps)
+        with code.when((origin < 0) | (origin + (slide.taps - 1) * slide.dilation >= slide.length)):  # it divides
+            for variable, value in zip((first, end), slide.taps_inside(output), strict=True):
+                variable.set(value)
+        return cls((origin + first * slide.dilation) * stride, end - first, slide.dilation * stride)
+
+
+def _element(name: str) -> Type:
+    return Type("f" if name == "float32" else "i", 8 * np.dtype(name).itemsize)
+
+
+def _start(pooling: Pooling) -> float:
+    if pooling.kind == "sum":
+        return 0
+    return -math.inf if pooling.result == "float32" else np.iinfo(pooling.result).min
+
+
+def _combine(pooling: Pooling, result: Value, tap: Value) -> Value:
+    if pooling.kind == "sum":
+        return tap.to(result.type * 0, signed=pooling.source != "uint8") + result
+    return result.intrinsic("umax", tap) if pooling.result == "uint8" else result.max(tap)
+
+
+def _pool_vectors(pooling: Pooling, x: Value, out: Value, down: _Taps, across: _Taps, lanes: int, vectors: int) -> None:
+    code, source, vector = x.code, _element(pooling.source) * lanes, _element(pooling.result) * lanes
+    results = [code.variable(_start(pooling), vector) for _ in range(vectors)]
+    line = code.variable(x)
+    with code.loop(0, down.number):
+        tap = code.variable(line.get())
+        with code.loop(0, across.number):
+            for index, result in enumerate(results):
+                result.set(_combine(pooling, result.get(), (tap + index * source.size).load(source)))
+            tap.set(tap + across.step)
+        line.set(line + down.step)
+    for index, result in enumerate(results):
+        (out + index * vector.size).store(result.get())
+
+
+def _pool_block(pooling: Pooling, job: Pool, at: Position, lanes: int, vectors: int) -> None:
+    """A last ragged vector overlaps the one before."""
+    code, width, end = at.row.code, job.across.outputs, at.row + at.rows
+    images = job.x.data + at.offsets["x"] + at.column * job.x.channel_stride
+    results = job.out.data + at.offsets["out"] + at.column * job.out.channel_stride
+    zero, grouped = code.value(0), at.columns & -(vectors * lanes)
+    passes = [(zero, grouped, vectors), (grouped, at.columns, 1)] if vectors > 1 else [(zero, at.columns, 1)]
+    with code.loop(at.row // width, end.parts(width)) as line:
+        down = _Taps.of(job.down, line, job.x.line_stride)
+        with code.loop((at.row - line * width).max(0), (end - line * width).min(width)) as pixel:
+            across = _Taps.of(job.across, pixel, job.x.pixel_stride)
+            x = images + down.offset + across.offset
+            out = results + line * job.out.line_stride + pixel * job.out.pixel_stride
+            for start, stop, count in passes:
+                with code.loop(start, stop, count * lanes) as next_channel:
+                    channel = next_channel.min(at.columns - lanes)
+                    places = x + channel * job.x.channel_stride, out + channel * job.out.channel_stride
+                    _pool_vectors(pooling, *places, down, across, lanes, count)
+
+
+def pool(module: Module, isa: Isa, pooling: Pooling) -> None:
+    task = PoolTask.define(module)
+    code, job = task.code, task.job
+    at = Position(job.grid, _Axis, task.index)
+    widest, neighbours = isa.vector_bytes // _element(pooling.result).size, job.channels_are_contiguous != 0
+    for lanes in (widest >> halvings for halvings in range(widest.bit_length())):
+        with code.when(neighbours.select(at.columns, 1) >= lanes):
+            _pool_block(pooling, job, at, lanes, _VECTORS_AT_ONCE if lanes == widest else 1)
+            code.leave()
+
+
+def lower(
+    isa: Isa, machine: Machine, kind: Literal["sum", "max"], window: Window, x: Array, out: Array
+) -> list[Dispatch]:
+    """Any strides will do, but only channels that are contiguous in both arrays share vectors.
+
+    A sum of integers may have a wider `out`, and is then the sum of `x` cast to that.
+    """
+    if not out.layout.nbytes:
+        return []
+    source, result = x.layout.dtype, out.layout.dtype
+    images, height, width, channels = out.layout.shape
+    is_contiguous = (x.layout.column_stride, out.layout.column_stride) == (source.itemsize, result.itemsize)
+    vectors = parts(channels * result.itemsize, isa.vector_bytes) if is_contiguous else channels
+    pixels, taps = height * width, math.prod(map(min, window.size, x.layout.shape[1:3]))
+    pixel_cycles = vectors * taps + _CYCLES_PER_PIXEL
+    cycles = images * pixels * pixel_cycles
+    threads = threads_for(cycles, machine.threads)
+    shares = 1 if images % threads == 0 else threads
+    by_channels = pixels < shares  # as in a global pool
+    rows = even_part(pixels, CYCLES_PER_TASK // pixel_cycles, 1, 1 if by_channels else shares)
+    columns = even_part(channels, channels, CACHE_LINE, shares) if by_channels else channels
+    blocks = Blocks(images, pixels, channels, rows, columns, cycles, threads)
+    batch = [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}] if images > 1 else []
+    job = Pool(
+        grid=blocks.grid(_Axis, batch),
+        x=_Pixels.of(x),
+        out=_Pixels.of(out),
+        down=Slide.of(window, 0, x.layout),
+        across=Slide.of(window, 1, x.layout),
+        channels_are_contiguous=is_contiguous,
+    )
+    code = Code(pool, isa, (Pooling(kind, source.name, result.name),))
+    return [Dispatch(code, PoolTask, job, blocks.tasks, blocks.threads, cycles)]
