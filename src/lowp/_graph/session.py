@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._graph.model import Step
+from lowp._graph.model import Model, Step
 from lowp._spec.checks import as_array
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -61,6 +61,7 @@ class BaseSession(ABC):
         self._ports = {port.name: port for port in (*inputs, *optional)}
         self._output_names = tuple(port.name for port in outputs)
         self._names, self._lowp_nodes = names, tuple(lowp_nodes)
+        self._shortcut: tuple[Model, Sequence[str]] | None = None
 
     @abstractmethod
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
@@ -69,6 +70,10 @@ class BaseSession(ABC):
     @abstractmethod
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
         """The steps of that `_run`."""
+
+    @abstractmethod
+    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, Sequence[str]] | None:
+        """The model that has just computed all outputs from `feeds`, if one did, and the names of its inputs."""
 
     @property
     def lowp_nodes(self) -> list[str]:
@@ -95,11 +100,24 @@ class BaseSession(ABC):
 
         `output_names` and `input_feed` are onnxruntime's words for the same two arguments.
         """
+        shortcut = self._shortcut
+        if shortcut and type(feeds) is dict and names is None and output_names is None and input_feed is None:
+            model, keys = shortcut
+            try:  # the builtin declines any array unlike those that were checked before
+                if len(feeds) == len(keys) and (result := model.latest(None, *map(feeds.get, keys))) is not None:
+                    return [result]
+            except (IndexError, OverflowError):
+                pass  # the longer way says where
         if output_names is not None:
             names = _only("names", names, "output_names", output_names)
         if input_feed is not None:
             feeds = _only("feeds", feeds, "input_feed", input_feed)
-        return self._run(self._output_names if names is None else self._check_names(names), self._check_feeds(feeds))
+        wanted, checked = self._output_names if names is None else self._check_names(names), self._check_feeds(feeds)
+        results = self._run(wanted, checked)
+        if names is None and len(wanted) == 1:
+            whole = self._whole_model(checked)
+            self._shortcut = whole if whole and checked.keys() == set(whole[1]) else None
+        return results
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """Runs the model, and gives each step's operators, kernel and time, and whether it is native."""

@@ -52,6 +52,11 @@ class Plan:
             self._first.shortcuts[shapes] = segment.model, [self.inputs.index(name) for name in segment.inputs]
         return self._run_segments(_Choice(segment, following), arrays, steps)
 
+    def whole_model(self, feeds: Mapping[str, Any]) -> tuple[Model, list[str]] | None:
+        """The model that has been found to do all the work for such `feeds`, and the names of its inputs."""
+        direct = self._is_typed and self._first.shortcuts.get(tuple([feeds[name].shape for name in self.inputs]))
+        return (direct[0], [self.inputs[index] for index in direct[1]]) if direct else None
+
     def _run_segments(self, choice: _Choice, feeds: dict[str, Any], steps: list[Step] | None) -> list[Any]:
         arrays, fresh = dict(feeds), set()
         while True:

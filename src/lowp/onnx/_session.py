@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from lowp._graph.model import Step
+from lowp._graph.model import Model, Step
 from lowp._graph.session import BaseSession
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import standard_domain
@@ -38,6 +38,9 @@ class Session(BaseSession):
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
         plan = self._program.plan(names, feeds)
         return plan.run(self._require(plan.inputs, feeds))
+
+    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, list[str]] | None:
+        return self._program.plan(self._output_names, feeds).whole_model(feeds)
 
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
         plan, steps = self._program.plan(names, feeds), list[Step]()

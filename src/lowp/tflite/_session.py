@@ -50,6 +50,9 @@ class Session(BaseSession):
         arrays = self._arrays(feeds)
         return self._model(names, *[array.shape for array in arrays]).run(*arrays)
 
+    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, list[str]]:
+        return self._model(self._output_names, *[feeds[name].shape for name in self._needed]), self._needed
+
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
         arrays = self._arrays(feeds)
         return self._model(names, *[array.shape for array in arrays]).explain(*arrays)
