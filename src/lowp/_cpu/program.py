@@ -6,7 +6,7 @@ joined to others on any machine.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,12 +54,18 @@ class Number(Late):
 
 
 class Constant(Late):
-    """An array that the program keeps, and never writes."""
+    """An array that the program keeps, and never writes. Two that hold the same object are equal."""
 
     __slots__ = ("array",)
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Constant and other.array is self.array
+
+    def __hash__(self) -> int:
+        return id(self.array)
 
 
 class Temporary(Late):
@@ -158,6 +164,7 @@ class Dispatch(NamedTuple):
     threads: int  # no more than the tasks, or 1
     cycles: int  # a rough estimate of the whole, on one thread
     polls_per_task: int = 1  # the one at its end included
+    replacements: Mapping[Late, Late] | None = None  # for some of the job's late values, so that equal layers share one
 
 
 class Program(NamedTuple):

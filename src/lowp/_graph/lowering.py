@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,48 +14,74 @@ from lowp._graph.fusion import Call
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, equal, is_zero
 from lowp._graph.schedule import Schedule
-from lowp._graph.sizes import Bindings, Shape, Size, resolve
+from lowp._graph.sizes import Bindings, Shape, Size, monomial, resolve, traced
 from lowp._graph.tensor import Source
+from lowp._spec.problem import Spec
 
 _WORD = 8  # each constant's room
 
+Lower: TypeAlias = Callable[[cpu.Machine, Bindings, Sequence[cpu.Late]], list[cpu.Dispatch]]
+"""It takes the start of each of its step's places."""
 
-class Frame:
-    """A schedule's memory, for one value of each symbol."""
+
+class Prepared(NamedTuple):
+    """Steps of equal `form` lower alike, but for their places' starts and their `constants`."""
+
+    label: tuple[Source, ...]
+    name: str
+    lower: Lower
+    places: Sequence[Place]
+    constants: Sequence[cpu.Late]
+    form: Hashable
+
+
+class _Operator(NamedTuple):
+    name: str
+    lower: Callable[..., list[cpu.Dispatch]]  # of the machine, the operands and `out`
+    form: Hashable = None  # None if it is like no other
+    constants: Sequence[cpu.Late] = ()
+
+
+class _Frame:
+    """A schedule's memory and dispatches, for one value of each symbol."""
 
     def __init__(self, schedule: Schedule, bindings: Bindings) -> None:
-        self.bindings, self.machine = bindings, cpu.this_machine()
+        self._bindings, self._machine = bindings, cpu.this_machine()
         self._starts: dict[Buffer, cpu.Late] = {}
+        self._lowered: dict[Hashable, tuple[list[cpu.Late], list[cpu.Dispatch]]] = {}
         self.inputs = [self._argument(place) for place in schedule.inputs]
         self.results = [self._argument(place) for place in schedule.results]
 
     def _argument(self, place: Place) -> cpu.Array:
-        array = cpu.Array.argument(cpu.Layout.contiguous(resolve(place.shape, self.bindings), place.dtype))
+        array = cpu.Array.argument(cpu.Layout.contiguous(resolve(place.shape, self._bindings), place.dtype))
         self._starts[place.buffer] = array.start
         return array
 
-    def start(self, place: Place) -> cpu.Late:
+    def _start(self, place: Place) -> cpu.Late:
         buffer = place.buffer
         if (start := self._starts.get(buffer)) is None:
-            is_constant = buffer.values is not None
-            start = (
-                cpu.Constant(buffer.values) if is_constant else cpu.Temporary(*resolve([buffer.nbytes], self.bindings))
-            )
-            self._starts[buffer] = start
-        return start + sum(resolve(place.offsets, self.bindings)) if place.offsets else start
+            if buffer.values is None:
+                start = self._starts[buffer] = cpu.Temporary(*resolve([buffer.nbytes], self._bindings))
+            else:
+                start = cpu.Constant(buffer.values)
+        return start + sum(resolve(place.offsets, self._bindings)) if place.offsets else start
 
-    def array(self, place: Place) -> cpu.Array:
-        shape, strides = resolve(place.shape, self.bindings), resolve(place.strides, self.bindings)
-        return cpu.Array(self.start(place), cpu.Layout(shape, strides, place.dtype))
+    def dispatches(self, step: Prepared) -> list[cpu.Dispatch]:
+        """A model repeats its layers, so each form is lowered once, on stand-ins for its memory."""
+        if step.form not in self._lowered:
+            starts = [cpu.Late() for _ in step.places]
+            self._lowered[step.form] = [*starts, *step.constants], step.lower(self._machine, self._bindings, starts)
+        stand_ins, dispatches = self._lowered[step.form]
+        replacements = dict(zip(stand_ins, [*map(self._start, step.places), *step.constants], strict=True))
+        return [dispatch._replace(replacements=replacements) for dispatch in dispatches]
 
 
-Lower: TypeAlias = Callable[[Frame], list[cpu.Dispatch]]
+def _forms(shapes: Iterable[Shape]) -> Hashable:
+    return tuple(tuple(map(monomial, shape)) for shape in shapes)
 
 
-class Prepared(NamedTuple):
-    label: tuple[Source, ...]
-    name: str
-    lower: Lower
+def _layout(place: Place, bindings: Bindings) -> cpu.Layout:
+    return cpu.Layout(resolve(place.shape, bindings), resolve(place.strides, bindings), place.dtype)
 
 
 def _next_column(stride: Size, dtype: np.dtype) -> str:
@@ -94,22 +120,20 @@ def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
 def _prepare_loop(kernel: cpu.Kernel, loop: Loop) -> Prepared:
     operands = [*loop.loads, *(place for _, place in loop.stores)]
     axes = loop.axes(operands)
-    operator: Callable[..., list[cpu.Dispatch]]
     if transposing := _as_transpose(loop, axes):
-        name, axes, operator = (
-            "transpose",
-            transposing,
-            partial(cpu.transpose.lower, kernel.isa, operands[0].dtype.itemsize),
-        )
+        axes, size = transposing, operands[0].dtype.itemsize
+        operator = _Operator("transpose", partial(cpu.transpose.lower, kernel.isa, size), size)
     else:
-        operator = cpu.RowKernel(kernel.isa, *_expression(loop, operands, axes)).lower
+        expression, constants = _expression(loop, operands, axes)
+        rows = cpu.RowKernel(kernel.isa, expression, constants)
         name = "copy" if len(loop.terms) == 1 else "map" if loop.reduced is None else "reduce"
+        operator = _Operator(name, rows.lower, expression, [rows.constants])
 
-    def lower(frame: Frame) -> list[cpu.Dispatch]:
-        starts = [frame.start(place) for place in operands]
-        return operator(frame.machine, starts, [resolve(axis, frame.bindings) for axis in axes])
+    def lower(machine: cpu.Machine, bindings: Bindings, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
+        return operator.lower(machine, starts, [resolve(axis, bindings) for axis in axes])
 
-    return Prepared(tuple(loop.label), name, lower)
+    form = operator.form, _forms(axes)
+    return Prepared(tuple(loop.label), operator.name, lower, operands, operator.constants, form)
 
 
 class Lowering:
@@ -118,49 +142,63 @@ class Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self.kernel = schedule, cpu.choose_kernel(None)
         self._products: list[cpu.IntegerProduct | cpu.Convolution] = []
-        self.steps = [
-            _prepare_loop(self.kernel, step) if isinstance(step, Loop) else self._prepare_call(step)
-            for step in schedule.steps
-        ]
+        self.steps: list[Prepared] = []
+        numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
+        for step in schedule.steps:
+            prepared = _prepare_loop(self.kernel, step) if isinstance(step, Loop) else self._prepare_call(step)
+            self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
-    def _operator(self, call: Call) -> tuple[str, Callable[..., list[cpu.Dispatch]]]:
-        """Its name, and a function of the machine, the operands and `out`."""
-        isa, inputs = self.kernel.isa, call.tensor.inputs
+    def _product(self, call: Call, op: ops.Product) -> _Operator:
+        a, b, zero_point, *_ = call.tensor.inputs
+        weights = None if call.operands[1] else b.value
+        known = None if zero_point.value is None else int(zero_point.value)
+        example = Spec(tuple(map(traced, a.shape)), a.dtype)
+        product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
+        self._products.append(product)
+        return _Operator("product", product.lower, product.form, product.constants)
+
+    def _convolution(self, call: Call, op: ops.Convolution) -> _Operator:
+        w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:])
+        assert w is not None
+        assert zero_point is not None
+        terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
+        self._products.append(cpu.Convolution(self.kernel, w, op.window, op.groups, *terms))
+        return _Operator("convolution", self._products[-1].lower)
+
+    def _operator(self, call: Call) -> _Operator:
+        isa = self.kernel.isa
         match op := call.tensor.op:
             case ops.Pool():
-                return "pool", lambda machine, x, out: cpu.pool.lower(isa, machine, op.kind, op.window, x, out)
+                return _Operator(
+                    "pool", lambda machine, x, out: cpu.pool.lower(isa, machine, op.kind, op.window, x, out)
+                )
             case ops.Gather():
-                return "gather", lambda machine, x, indices, out: cpu.gather.lower(
-                    isa, machine, op.axis, x, indices, out
+                return _Operator(
+                    "gather", lambda machine, *x, out: cpu.gather.lower(isa, machine, op.axis, x[0], x[1], out)
                 )
             case ops.MatMul():
-                return "float product", partial(cpu.matmul.lower, isa)
+                return _Operator("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
             case ops.Product():
-                b, zero_point = None if call.operands[1] else inputs[1].value, inputs[2].value
-                known = None if zero_point is None else int(zero_point)
-                self._products.append(cpu.IntegerProduct(self.kernel, b, known, op.b_zero_point, op.bias, op.output))
-                return "product", self._products[-1].lower
+                return self._product(call, op)
             case ops.Convolution():
-                w, zero_point = inputs[1].value, inputs[2].value
-                assert w is not None
-                assert zero_point is not None
-                terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
-                self._products.append(cpu.Convolution(self.kernel, w, op.window, op.groups, *terms))
-                return "convolution", self._products[-1].lower
+                return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
 
     def _prepare_call(self, call: Call) -> Prepared:
-        name, operator = self._operator(call)
+        operator, operands = self._operator(call), (*call.operands, call.result)
 
-        def lower(frame: Frame) -> list[cpu.Dispatch]:
-            operands = [place and frame.array(place) for place in call.operands]
-            return operator(frame.machine, *operands, out=frame.array(call.result))
+        def lower(machine: cpu.Machine, bindings: Bindings, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
+            unused = iter(starts)
+            *arrays, out = (place and cpu.Array(next(unused), _layout(place, bindings)) for place in operands)
+            return operator.lower(machine, *arrays, out=out)
 
-        return Prepared(call.tensor.label, name, lower)
+        layouts = tuple(place and (place.dtype, _forms([place.shape, place.strides])) for place in operands)
+        form = call.tensor if operator.form is None else (operator.form, layouts)
+        return Prepared(call.tensor.label, operator.name, lower, [*filter(None, operands)], operator.constants, form)
 
-    def _lower(self, bindings: Bindings) -> tuple[Frame, list[list[cpu.Dispatch]], str | None]:
-        frame = Frame(self._schedule, bindings)
-        steps = [step.lower(frame) for step in self.steps]
+    def _lower(self, bindings: Bindings) -> tuple[_Frame, list[list[cpu.Dispatch]], str | None]:
+        frame = _Frame(self._schedule, bindings)
+        steps = [frame.dispatches(step) for step in self.steps]
         return frame, steps, next(filter(None, (product.overflow_message for product in self._products)), None)
 
     def executable(self, bindings: Bindings) -> cpu.Executable:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._cpu.models import Executable
+from lowp._graph import reference
 from lowp._graph.lowering import Lowering
 from lowp._graph.schedule import Schedule
 from lowp._graph.sizes import Trace, bind
@@ -33,7 +34,8 @@ def _decline(*arguments: object) -> None:
 class Model:
     """Computes `outputs` from `inputs`, for all shapes that keep the guards of `trace`. Threads may share it.
 
-    The first run chooses the kernel and packs the weights.
+    The first run chooses the kernel and packs the weights. `latest(None, *arrays)` is the last run's builtin. It gives
+    the only output, or None if there are more or the arrays are not like that run's.
     """
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], trace: Trace | None = None) -> None:
@@ -41,7 +43,7 @@ class Model:
         self._trace = trace or Trace()
         self._lowering: Lowering | None = None
         self._programs: dict[tuple[tuple[int, ...], ...], Executable] = {}
-        self._latest: Callable[..., Any] = _decline
+        self.latest: Callable[..., Any] = _decline
         self._lock = threading.Lock()
 
     def accepts(self, *arrays: np.ndarray) -> bool:
@@ -50,24 +52,33 @@ class Model:
 
     def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs, in C order, sharing memory with nothing."""
-        result = self._latest(None, *arrays)
-        if result is not None:
-            return [result]
+        try:
+            result = self.latest(None, *arrays)
+            return self._run_any(arrays) if result is None else [result]
+        except (IndexError, OverflowError) as error:
+            raise self._detailed(error, arrays) from None
+
+    def _run_any(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in arrays])
         program = self._programs.get(shapes)
-        results = program and program.run(arrays)
-        if results is None:
+        if program is None or (results := program.run(arrays)) is None:
             bindings, plain = self._checked(arrays)
             if not self.outputs:
                 return []
-            results = program and program.run(plain)
-            while results is None:  # again only if the number of threads was set meanwhile
+            while program is None or (results := program.run(plain)) is None:  # as after `set_num_threads`
                 program = self._prepared().executable(bindings)
                 self._programs = dict([*self._programs.items(), (shapes, program)][-MAX_PROGRAMS:])
-                results = program.run(plain)
-        assert program is not None
-        self._latest = program.call or _decline
+        self.latest = program.call or _decline
         return results
+
+    def _detailed(self, error: Exception, arrays: Sequence[np.ndarray]) -> Exception:
+        """Native code says only that it failed. The graph's definition also says with which value."""
+        bindings, plain = self._checked(arrays)
+        try:
+            reference.run(self.outputs, dict(zip(self.inputs, plain, strict=True)), bindings)
+        except type(error) as detailed:
+            return detailed
+        return error
 
     def explain(self, *arrays: np.ndarray) -> list[Step]:
         """Runs the model a few times, and gives each step's least time."""

@@ -11,7 +11,7 @@ from lowp._graph import ops, reference
 from lowp._graph.fusion import Call, Fusion
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, long_axes
-from lowp._graph.primitives import FLOAT32, INT16, INT64, UINT8
+from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.sizes import Size, same
 from lowp._graph.tensor import Tensor, constant, labelled, select
 from lowp._spec.stages import Accumulator, Dequantize
@@ -42,6 +42,14 @@ def _without_pad(tensor: Tensor, op: ops.Convolution | ops.Pool) -> Tensor:
     return replace(tensor, op=widened, inputs=(_uncoded(x).inputs[0], *others), label=label)
 
 
+def _without_widening(tensor: Tensor, op: ops.Pool) -> Tensor:
+    """A pool widens the codes that it sums."""
+    x = _uncoded(tensor.inputs[0])
+    is_cast = isinstance(x.op, ops.Map) and x.op.primitive == "cast"
+    widens = is_cast and x.dtype in (INT32, INT64) and x.inputs[0].dtype in (INT8, UINT8, INT16)
+    return replace(tensor, inputs=x.inputs) if widens and op.kind == "sum" else tensor
+
+
 def _without_late_terms(tensor: Tensor, op: ops.Convolution) -> Tensor:
     """Filters are packed with their zero point and stage, so those that come with a run are applied around them."""
     x, w, zero_point, *factor = tensor.inputs
@@ -66,8 +74,10 @@ def _simplified(tensor: Tensor) -> Tensor:
     if not isinstance(op, ops.Convolution | ops.Pool):
         return tensor
     unpadded = _without_pad(tensor, op)
-    if unpadded is not tensor or isinstance(op, ops.Pool):
+    if unpadded is not tensor:
         return unpadded
+    if isinstance(op, ops.Pool):
+        return _without_widening(tensor, op)
     with labelled(*tensor.label):
         return _without_late_terms(tensor, op)
 
@@ -89,7 +99,7 @@ def _in_order(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, Ten
             simpler[tensor] = other
         sources = [simpler[tensor]] if tensor in simpler else tensor.inputs
         if waiting := [source for source in sources if source not in done]:
-            stack.extend(sorted(waiting[::-1], key=lambda source: depths.get(source, len(depths))))
+            stack.extend(sorted(waiting, key=lambda source: -depths.get(source, len(depths)))[::-1])
         else:
             done[stack.pop()] = None
     return list(done), simpler

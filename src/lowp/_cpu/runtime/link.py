@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from lowp._cpu.runtime.records import ARENA_SLOT, JOB_AT, RESULT_SLOT, ROWS_SLOT
 from lowp._cpu.sizes import CACHE_LINE, round_up
 
 
+class _Template(NamedTuple):
+    """A job as words, with its scratch placed. Dispatches that differ only in their replacements share it."""
+
+    task: int
+    words: list[int]
+    late: list[tuple[int, Late]]
+    patches: list[int]
+
+
 class Image:
     """`words` are the program's launches. `locate(code, name)` gives a function's address."""
 
@@ -24,6 +33,7 @@ class Image:
         self._slots: dict[Any, int] = {late: slot for slot, late in enumerate((program.result, *program.inputs))}
         self._slots[program.rows] = ROWS_SLOT - RESULT_SLOT
         self._temporaries: dict[Temporary, list[tuple[int, int]]] = {}  # each word that names one, and its dispatch
+        self._templates: dict[tuple[int, int], _Template] = {}
         self._scratch_rooms: list[range] = []
         self._temporary_rooms: list[range] = []
         self.words = array("q")
@@ -43,25 +53,18 @@ class Image:
             yield from (range(start + room.start, start + room.stop) for room in rooms)
 
     def _add(self, dispatch: Dispatch, number: int) -> None:
-        if not isinstance(dispatch.job, expected := dispatch.signature.parameters["job"]):  # type: ignore[arg-type]
-            raise TypeError(f"{dispatch.signature.__name__} takes {expected}, not {type(dispatch.job)}")
-        words, late, patches = self._flatten(dispatch.job)
-        words += [0] * (-len(words) % (CACHE_LINE // WORD))
+        identity = id(dispatch.code), id(dispatch.job)
+        template = self._templates.get(identity) or self._templates.setdefault(identity, self._template(dispatch))
+        words, patches, replacements = template.words.copy(), template.patches.copy(), dispatch.replacements or {}
         first_word = len(self.words) + Launch.size // WORD
-        end = round_up(JOB_AT + WORD * len(words), self._policy.unit)
-        end = end if self._policy.reuses_rooms else max(end, self.seat_bytes)
-        scratch: dict[Scratch, int] = {}
-        for index, value in late:
+        for index, value in template.late:
+            value = replacements.get(value, value)
+            if type(value) is Moved:
+                words[index] += value.offset
+                value = value.base
             if type(value) is Constant:
-                words[index] += value.array.__array_interface__["data"][0]
+                words[index] += value.array.ctypes.data
                 self.arrays.append(value.array)
-            elif type(value) is Scratch:
-                if value not in scratch:
-                    size, start = self._policy.room(value.nbytes)
-                    self._scratch_rooms.append(range(end, end + size))
-                    scratch[value], end = end + start, end + size
-                words[index] += scratch[value]
-                patches += WORD * index, SEAT_SLOT
             elif type(value) is Temporary:
                 self._temporaries.setdefault(value, []).append((first_word + index, number))
                 patches += WORD * index, ARENA_SLOT
@@ -69,16 +72,35 @@ class Image:
                 patches += WORD * index, RESULT_SLOT + self._slots[value]
             else:
                 raise ValueError(f"{type(dispatch.job).__name__} holds an argument that its program does not take")
-        self.seat_bytes = max(self.seat_bytes, end)
         launch = Launch(
-            task=self._locate(dispatch.code, dispatch.signature.__name__),
+            task=template.task,
             tasks=dispatch.tasks,
             threads=dispatch.threads,
             cycles_per_poll=min(dispatch.cycles // max(dispatch.tasks * dispatch.polls_per_task, 1) + 1, 2**62),
             job_bytes=WORD * len(words),
             patches=len(patches) // 2,
         )
-        self.words.extend(launch.words + words + patches)
+        self.words.fromlist(launch.words + words + patches)
+
+    def _template(self, dispatch: Dispatch) -> _Template:
+        if not isinstance(dispatch.job, expected := dispatch.signature.parameters["job"]):  # type: ignore[arg-type]
+            raise TypeError(f"{dispatch.signature.__name__} takes {expected}, not {type(dispatch.job)}")
+        words, late, patches = self._flatten(dispatch.job)
+        words += [0] * (-len(words) % (CACHE_LINE // WORD))
+        end = round_up(JOB_AT + WORD * len(words), self._policy.unit)
+        end = end if self._policy.reuses_rooms else max(end, self.seat_bytes)
+        scratch: dict[Scratch, int] = {}
+        for index, value in late:
+            if type(value) is Scratch:
+                if value not in scratch:
+                    size, start = self._policy.room(value.nbytes)
+                    self._scratch_rooms.append(range(end, end + size))
+                    scratch[value], end = end + start, end + size
+                words[index] += scratch[value]
+                patches += WORD * index, SEAT_SLOT
+        self.seat_bytes = max(self.seat_bytes, end)
+        others = [(index, value) for index, value in late if type(value) is not Scratch]
+        return _Template(self._locate(dispatch.code, dispatch.signature.__name__), words, others, patches)
 
     def _flatten(self, job: Record) -> tuple[list[int], list[tuple[int, Late]], list[int]]:
         """The job's words, then those of any records that it points to; the late ones; and the inner patches."""

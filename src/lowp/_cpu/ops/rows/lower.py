@@ -25,7 +25,7 @@ class RowKernel:
 
     def __init__(self, isa: Isa, expression: Expression, constants: np.ndarray) -> None:
         passes, nodes = Passes(expression), expression.nodes
-        self._code, self._constants = Code(driver.row_kernel, isa, (expression,)), Constant(constants)
+        self._code, self.constants = Code(driver.row_kernel, isa, (expression,)), Constant(constants)
         self._across, self._reduces, self._passes = expression.across, expression.reduces, passes.count
         self._width = driver.widest(isa, expression)
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
@@ -64,7 +64,7 @@ class RowKernel:
             starts=[driver.Start(data=start) for start in (*starts, *map(Scratch, scratch))],
             axes=Constant(np.array(axes, np.int64)),
             axis_count=len(axes),
-            constants=self._constants,
+            constants=self.constants,
         )
         tasks = matrices * row_blocks * column_blocks
         return [Dispatch(self._code, driver.RowsTask, job, tasks, min(threads, tasks), cycles)]
