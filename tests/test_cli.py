@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,14 +10,18 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import onnx
 import oracle
 import pytest
 from child import run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx_models.building import parsed
+from tflite_models import cases
+from tflite_models.building import Model
 
 import lowp
-from lowp._bench import race
+from lowp._bench import race, runtimes
 from lowp._bench.contenders import Contender
 from lowp._bench.layer import Layer, Shape
 from lowp._bench.peers import PEERS, Peer
@@ -62,8 +67,8 @@ def test_python_dash_m_runs_the_demo():
 
 
 def test_help_lists_the_commands(cli):
-    assert "{demo,info,matmul,bench}" in cli("")[1]
-    assert all(cli(f"{command} --help")[0] == 0 for command in ("demo", "info", "matmul", "bench"))
+    assert "{demo,info,run,matmul,bench}" in cli("")[1]
+    assert all(cli(f"{command} --help")[0] == 0 for command in ("demo", "info", "run", "matmul", "bench"))
     assert cli("--version")[1] == f"lowp {lowp.__version__}\n"
 
 
@@ -78,7 +83,7 @@ def test_info_reports_the_settings_in_force(cli, monkeypatch, tmp_path):
 
 
 def test_info_says_when_there_is_no_cache_folder(cli, monkeypatch):
-    monkeypatch.setattr(info.cache, "folder", lambda: None)
+    monkeypatch.setattr(info.kernel_cache, "folder", lambda: None)
     monkeypatch.setattr(lowp.gpu, "adapters", list)
     assert "Cache    none; set LOWP_CACHE_DIR" in cli("info")[1]
 
@@ -191,6 +196,160 @@ def test_matmul_does_not_wait_for_a_fifo(tmp_path):
     line = ["matmul", fifo, fifo, "-o", str(tmp_path / "y.npy")]
     output = run_python(f"import sys, lowp._cli; sys.stderr = sys.stdout; lowp._cli.main({line!r})", timeout=60)
     assert "Not a regular file" in output
+
+
+TWO_BY_TWO = """sample (uint8[rows, 9] a, int64[rows] ids) => (int32[rows, 3] file, int32[rows, 3] picked) {
+    sums = MatMulInteger(a, b)
+    file = Neg(sums)
+    picked = Gather(table, ids)
+}"""
+SUMS, IDS, TABLE = A.astype(np.int32) @ B, np.array([3, 0, 0, 1]), np.arange(1, 13, dtype=np.int32).reshape(4, 3)
+
+
+@pytest.fixture
+def models(cli):
+    """Adds m.onnx and m.tflite to the sample files, and gives the second's input."""
+    onnx.save(parsed(TWO_BY_TWO, b=B, table=TABLE), "m.onnx")
+    np.save("ids", IDS)
+    np.save("far", IDS + 1)
+    np.savez("both", ids=IDS, a=A)
+    np.savez("objects", a=np.array([{}]))
+    Path("cut.npz").write_bytes(Path("both.npz").read_bytes()[:-30])
+    for name in ("text.onnx", "text.tflite"):
+        Path(name).write_text("not a model")
+    m = Model()
+    x = m.random_input("int8", (2, 16))
+    m.add("FULLY_CONNECTED", [x, *cases.weights(m, x, (24, 16), 0, 16, "plain")], m.result("int8"))
+    Path("m.tflite").write_bytes(bytes(m))
+    return m.feeds[x.name]
+
+
+@pytest.mark.parametrize("inputs", ["a.npy ids.npy", "ids=ids.npy a=a.npy", "ids.npy a=a.npy", "both.npz"])
+def test_run_takes_inputs_by_position_or_name_and_writes_each_output(cli, models, inputs):
+    assert cli(f"run m.onnx {inputs} -o y.npz") == (0, "", "")
+    with np.load("y.npz") as found:
+        assert list(found) == ["file", "picked"]
+        oracle.assert_same(found["file"], -SUMS)
+        oracle.assert_same(found["picked"], TABLE[IDS])
+
+
+def test_run_gives_an_inner_tensor_from_only_the_inputs_that_it_needs(cli, models):
+    os.rename("a.npy", "k=v.npy")
+    assert cli("run m.onnx k=v.npy -o 'my result' --tensor sums") == (0, "", "")
+    oracle.assert_same(np.load("my result"), SUMS)
+
+
+def test_run_opens_a_tflite_file_and_explains_it(cli, models):
+    np.save("x", models)
+    status, output, _ = cli("run m.tflite x.npy -o y.npy --explain")
+    assert (status, "FULLY_CONNECTED" in output) == (0, True)
+    oracle.assert_same(np.load("y.npy"), lowp.tflite.Session("m.tflite").run(None, {"t0": models})[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *((f"{name} both.npz", name) for name in ("gone.onnx", "gone.tflite", "text.onnx", "text.tflite")),
+        *((f"m.onnx {name}", name) for name in ("gone.npz", "cut.npz", "objects.npz", "cut.npy", "pickled.npy")),
+        ("a.npy a.npy", ".onnx or .tflite"),
+        ("m.onnx a.npy", "lacks ['ids']"),
+        ("m.onnx a.npy ids.npy b.npy", "no input is left for 'b.npy'"),
+        ("m.onnx a.npy idz=ids.npy", "input 'ids' from 'idz=ids.npy'"),
+        ("m.onnx both.npz a=a.npy", "more than once"),
+        ("m.onnx zipped.npz", "arr_0"),
+        ("m.onnx f.npy ids.npy", "must be uint8"),
+        ("m.onnx a.npy far.npy", "index"),
+        ("m.onnx both.npz --tensor sum", "['sums']"),
+        ("m.onnx both.npz -o y.npy", "must end in .npz"),
+        ("m.onnx both.npz -o nowhere/y.npz", "nowhere"),
+    ],
+)
+def test_a_failed_run_says_why_in_one_line_and_keeps_the_output(cli, models, arguments, message):
+    Path("y.npz").write_bytes(b"old")
+    before = set(Path().iterdir())
+    status, output, errors = cli(f"run -o y.npz {arguments}")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+    assert Path("y.npz").read_bytes() == b"old"
+    assert set(Path().iterdir()) == before
+
+
+def test_bench_races_each_installed_runtime_on_the_models_that_it_reads(cli, models):
+    status, output, _ = cli("bench m.onnx m.tflite --size rows=5 --rounds 1 --json")
+    rows = json.loads(output)["models"]
+    assert status == 0
+    assert rows[0]["inputs"] == {"a": [5, 9], "ids": [5]}
+    for row, home in zip(rows, ("onnxruntime", "litert"), strict=True):
+        peers = [name for name in (home, "openvino") if runtimes.RUNTIMES[name].is_installed]
+        ours, *theirs = row["results"].values()
+        assert {*row["results"], *row["refusals"]} == {"lowp", *peers}
+        assert home not in row["refusals"]
+        assert ours["right"] is (True if home in peers else None)
+        assert row["over_fastest_peer"] == (min(r["seconds"] for r in theirs) / ours["seconds"] if theirs else None)
+
+
+def test_bench_takes_real_inputs_and_weighs_each_runtime_in_a_fresh_process(cli, models):
+    ballast = np.ones(2**29, np.uint8)
+    status, output, _ = cli("bench m.onnx --input a=a.npy --size ids=4 --peers onnxruntime --rounds 1 --load")
+    peaks = output.split("peak MiB")[1].splitlines()[1].split()[1:]
+    assert status == 0
+    assert all(text in output for text in ("ms to load", "takes ids 4, a 4x9", "Every result is right"))
+    assert len(peaks) == 2
+    assert sys.platform != "linux" or all(10 < int(peak) < ballast.nbytes / 2**20 for peak in peaks)
+
+
+def altered(runtime, change):
+    def loader(path):
+        return lambda *setup: lambda feeds: [*map(change, runtime.loader(path)(*setup)(feeds))]
+
+    return runtime._replace(loader=loader)
+
+
+def test_bench_marks_a_runtime_that_is_wrong_or_refuses_or_is_unchecked(cli, models, monkeypatch):
+    table, line = runtimes.RUNTIMES, "bench m.onnx --peers onnxruntime --rounds 1"
+    monkeypatch.setitem(table, "onnxruntime", altered(table["onnxruntime"], np.zeros_like))
+    status, output, _ = cli(line)
+    _, ours, theirs, _ = next(row for row in output.splitlines() if row.startswith("m.onnx")).split()
+    assert (status, "*" in ours, "*" in theirs) == (0, False, True)
+    monkeypatch.setitem(table, "onnxruntime", altered(table["onnxruntime"], lambda y: 1 / 0))
+    monkeypatch.setitem(runtimes.REFERENCES, ".onnx", table["onnxruntime"])
+    status, output, _ = cli(line)
+    assert status == 0
+    assert all(text in output for text in ("onnxruntime cannot run m.onnx: division by zero", "? marks"))
+
+
+def test_bench_fails_if_lowp_is_one_code_from_a_tflite_reference(cli, models, monkeypatch):
+    monkeypatch.setitem(runtimes.REFERENCES, ".tflite", altered(runtimes.RUNTIMES["lowp"], lambda y: y ^ 1))
+    status, _, errors = cli("bench m.tflite --peers none --rounds 1")
+    assert status == 1
+    assert "wrong for m.tflite" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("m.onnx 4x4x4", "separate commands"),
+        ("m.onnx --gpu --kernel avx2", "leave out --kernel and --gpu"),
+        ("4x4x4 --load", "leave out --load"),
+        ("m.onnx --size rows", "tokens=128"),
+        ("m.onnx --size row=2", "['rows', 'a', 'ids']"),
+        ("m.onnx --size rows=2x2", "one number"),
+        ("m.onnx --size a=2x2", "(any, 9)"),
+        ("m.onnx --peers ruy", "onnxruntime"),
+        ("gone.tflite", "gone.tflite"),
+    ],
+)
+def test_bench_names_a_bad_argument_for_a_model(cli, models, arguments, message):
+    status, output, errors = cli(f"bench {arguments}")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+
+
+def test_the_benchmark_of_models_takes_more_files(models, monkeypatch, capsys):
+    line = "models.py m.tflite --skip resnet50 --skip minilm --peers none --rounds 1 --json"
+    monkeypatch.setattr(sys, "argv", line.split())
+    runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/models.py"), run_name="__main__")
+    assert [row["model"] for row in json.loads(capsys.readouterr().out)["models"]] == ["m"]
 
 
 def test_bench_reports_each_installed_peer_as_json(cli):

@@ -59,7 +59,7 @@ def test_the_minilm_example_ranks_a_paraphrase_first(minilm, monkeypatch, capsys
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_each_layer_of_resnet18_runs_on_lowp_and_equals_onnxruntime(form):
-    benchmark = script("benchmarks/onnx_models.py")
+    benchmark = script("tests/onnx_models/resnet18.py")
     model = benchmark.quantized(benchmark.resnet18(), benchmark.QuantFormat[form])
     session, feeds = Session(model), {"images": benchmark.images(1, seed=1)}
     layers = benchmark.check_layers(model, session, feeds)

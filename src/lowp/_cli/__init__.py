@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lowp
-from lowp._cli import bench, demo, info, matmul
+from lowp._cli import bench, demo, info, matmul, run
 
-_COMMANDS = {"demo": demo, "info": info, "matmul": matmul, "bench": bench}
+_COMMANDS = {"demo": demo, "info": info, "run": run, "matmul": matmul, "bench": bench}
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_FAILURES = ImportError, IndexError, MemoryError, OSError, OverflowError, RuntimeError, TypeError, ValueError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has left; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED
-    except (ImportError, MemoryError, OSError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+    except _FAILURES as error:
         print(f"lowp {args.command}:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
         return _FAILED
     return 0

@@ -1,10 +1,11 @@
-"""Time lowp on your shapes, beside NumPy and whichever other 8-bit libraries are installed."""
+"""Time lowp on your models or shapes, beside whichever other runtimes and 8-bit libraries are installed."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -14,32 +15,41 @@ import lowp
 from lowp._bench.layer import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
-from lowp._cli import bench_gpu
+from lowp._cli import bench_gpu, bench_models, bench_options
 from lowp._cpu import choose_kernel, host, peak_gops
-from lowp._spec.checks import check_choice, check_integer
+from lowp._model_files import is_model
 
-_DEFAULT_ROUNDS = 7
 _CPU_FLAGS = ("conv", "threads", "kernel", "peers", "rounds")
+_MODEL_FLAGS = ("size", "input", "load")
 _LEADS = {"over_fastest_exact_peer": True, "over_fastest_peer": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"{SHAPE_FORMS}; default: the standard products")
-    parser.add_argument("--conv", action="store_true", default=None, help="time the standard convolutions")
-    parser.add_argument("--threads", type=int, help="for every library; default: 1")
-    parser.add_argument("--kernel", help="one that `lowp info` lists; avx2 also holds fbgemm and onednn to AVX2")
-    parser.add_argument("--peers", help=f"`none`, or some of {','.join(PEERS)}; default: those installed")
-    parser.add_argument("--rounds", type=int, help=f"how many turns each library gets; default: {_DEFAULT_ROUNDS}")
-    parser.add_argument("--gpu", action="store_true", help="time lowp.gpu instead, with transfers shown apart")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "shapes",
+        nargs="*",
+        metavar="MODEL|SHAPE",
+        help=f".onnx or .tflite files, or else {SHAPE_FORMS}; default: the standard products",
+    )
+    bench_options.add_arguments(parser, f"{','.join(bench_models.PEERS)} for models, or of {','.join(PEERS)}")
+    models, shapes = parser.add_argument_group("for models"), parser.add_argument_group("for shapes")
+    models.add_argument(
+        "--size",
+        action="append",
+        metavar="NAME=N",
+        help="a free size, or an input's shape, such as x=1x128; default: 1",
+    )
+    models.add_argument("--input", action="append", help="in place of random values: X.npy, NAME=X.npy or X.npz")
+    shapes.add_argument("--conv", action="store_true", default=None, help="time the standard convolutions")
+    shapes.add_argument("--kernel", help="one that `lowp info` lists; avx2 also holds fbgemm and onednn to AVX2")
+    shapes.add_argument("--gpu", action="store_true", default=None, help="time lowp.gpu, with transfers shown apart")
 
 
 def _choose_peers(requested: str | None, held_to_avx2: bool) -> list[str]:
     if requested is None:
         return [name for name, peer in PEERS.items() if peer.is_usable and (peer.avx2_setting or not held_to_avx2)]
-    names = [] if requested == "none" else list(dict.fromkeys(name.strip() for name in requested.split(",")))
+    names = bench_options.named_peers(requested, list(PEERS))
     for name in names:
-        check_choice("each of --peers", name, list(PEERS))
         if not (peer := PEERS[name]).is_usable:
             cpu = " on an x86 CPU" if peer.x86_only else ""
             raise ValueError(f"--peers {name} needs `pip install {' '.join(peer.packages)}`{cpu}")
@@ -47,11 +57,7 @@ def _choose_peers(requested: str | None, held_to_avx2: bool) -> list[str]:
 
 
 def _measure(shapes: list[Shape], args: argparse.Namespace) -> dict[str, Any]:
-    cores, kernel = host.usable_cores(), choose_kernel(args.kernel).name
-    threads = check_integer(
-        "--threads, given the usable cores,", 1 if args.threads is None else args.threads, (1, cores)
-    )
-    rounds = check_integer("--rounds", _DEFAULT_ROUNDS if args.rounds is None else args.rounds, (1, 1000))
+    kernel, threads, rounds = choose_kernel(args.kernel).name, bench_options.threads(args), bench_options.rounds(args)
     held_to_avx2 = args.kernel == "avx2" and lowp.kernels()[0] != "avx2"
     peers = _choose_peers(args.peers, held_to_avx2)
     if held_to_avx2:
@@ -106,10 +112,27 @@ def _print_table(report: dict[str, Any]) -> None:
             )
 
 
+def _refuse(args: argparse.Namespace, flags: Sequence[str], reason: str) -> None:
+    if given := [f"--{name}" for name in flags if getattr(args, name) is not None]:
+        raise ValueError(f"{reason}; leave out {' and '.join(given)}")
+
+
 def run(args: argparse.Namespace) -> None:
+    if any(map(is_model, args.shapes)):
+        if others := [text for text in args.shapes if not is_model(text)]:
+            raise ValueError(
+                f"{others[0]!r} is not a .onnx or .tflite file; time models and shapes in separate commands"
+            )
+        _refuse(args, ("conv", "kernel", "gpu"), "a model runs on the CPU, with the best kernel or LOWP_KERNEL's")
+        bench_models.run(bench_models.cases(args.shapes, args.size or (), args.input or ()), args)
+    else:
+        _refuse(args, _MODEL_FLAGS, "no .onnx or .tflite file is given")
+        _run_shapes(args)
+
+
+def _run_shapes(args: argparse.Namespace) -> None:
     if args.gpu:
-        if given := [f"--{name}" for name in _CPU_FLAGS if getattr(args, name) is not None]:
-            raise ValueError(f"--gpu times products on the GPU alone; leave out {' and '.join(given)}")
+        _refuse(args, _CPU_FLAGS, "--gpu times products on the GPU alone")
         report = bench_gpu.measure([Shape.parse(text) for text in args.shapes or bench_gpu.SHAPES])
     else:
         texts = args.shapes + (CONV_SHAPES if args.conv else []) or DENSE_SHAPES

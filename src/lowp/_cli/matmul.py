@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import lowp
+from lowp._cli.files import read_array, write_array
 from lowp._spec.checks import INT32, check_integer, either
 from lowp._spec.stages import Stage
-from lowp._storage import reading, replacing
 
 _STAGES: dict[str, Callable[..., Stage]] = {
     "accumulator": lowp.Accumulator,
@@ -68,22 +68,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _read(name: str, path: str) -> np.ndarray:
-    try:
-        with reading(path) as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        if not array.itemsize:  # a header alone can declare any number of these
-            raise ValueError(f"its dtype is {array.dtype}")
-        return array
-    except OSError as error:
-        raise OSError(f"cannot read {name} from {path!r}: {error.strerror or error}") from error
-    except Exception as error:  # NumPy parses the header as Python, so a damaged one can raise almost anything
-        reason = str(error) or type(error).__name__
-        raise ValueError(
-            f"{name}, {path!r}, must be a whole .npy file of numbers, as numpy.save writes it ({reason})"
-        ) from error
-
-
 def _number(text: str) -> float | None:
     for form in _NUMBER_FORMS:
         with contextlib.suppress(ValueError):
@@ -97,7 +81,7 @@ def _values(args: argparse.Namespace, names: dict[str, str]) -> dict[str, Any]:
     for name in names:
         if (text := getattr(args, name)) is not None:
             number = _number(text)
-            values[name] = _read(f"{_flag(name)} (a number or a .npy file)", text) if number is None else number
+            values[name] = read_array(f"{_flag(name)} (a number or a .npy file)", text) if number is None else number
     return values
 
 
@@ -132,7 +116,7 @@ def _stage(args: argparse.Namespace) -> Stage:
 
 def run(args: argparse.Namespace) -> None:
     stage, options = _stage(args), _values(args, _PRODUCT_VALUES)
-    a, b = _read("A", args.a), _read("B", args.b)
+    a, b = read_array("A", args.a), read_array("B", args.b)
     if "bias" in options and np.size(options["bias"]) == 1:
         bias = check_integer("bias", options.pop("bias"), INT32)
         if 0 not in lowp.explain(a, b).shape:  # an empty b can declare any number of columns
@@ -141,5 +125,4 @@ def run(args: argparse.Namespace) -> None:
         result = lowp.matmul(a, b, output=stage, kernel=args.kernel, **options)
     except OverflowError as error:
         raise OverflowError(f"{error} (for whole sums: --stage accumulator --dtype int64)") from error
-    with replacing(args.output) as file:
-        np.save(file, result, allow_pickle=False)
+    write_array(args.output, result)

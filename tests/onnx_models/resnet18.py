@@ -1,19 +1,6 @@
-"""ResNet-18, quantized by onnxruntime in QDQ and QOperator form: check each layer's bits, and time the model.
+"""A published ResNet-18, quantized by onnxruntime, and each of its layers' bits against onnxruntime's."""
 
-    python benchmarks/onnx_models.py [--threads N] [--batch N]
-
-It needs `pip install '.[test]'`, and downloads timm/resnet18.a1_in1k (47 MB) from Hugging Face.
-The exit status is 1 if a layer is not on lowp, or differs from onnxruntime's on the same input.
-Channels in which onnxruntime's 32-bit sums wrap are counted apart.
-"""
-
-import argparse
-import logging
-import statistics
-import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,7 +17,6 @@ from safetensors.numpy import load_file
 import lowp
 import lowp.onnx
 
-FORMS = (QuantFormat.QDQ, QuantFormat.QOperator)
 LAYERS = ("Conv", "Gemm", "QLinearConv", "QGemm")
 OPSETS = [helper.make_opsetid("", 17)]
 IR_VERSION = 8
@@ -175,48 +161,3 @@ def check_layers(model: onnx.ModelProto, session: lowp.onnx.Session, feeds: dict
         is_equal = name in session.lowp_nodes and not differs[~can_wrap].any()
         verdicts[name] = Verdict(is_equal, int(differs[can_wrap].sum()))
     return verdicts
-
-
-def median_milliseconds(run: Callable[[], object], repeats: int = 20) -> float:
-    run()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Check and time a quantized ResNet-18 beside onnxruntime.")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--batch", type=int, default=1)
-    arguments = parser.parse_args()
-    logging.disable(logging.WARNING)  # the quantizer's advice on preprocessing
-    lowp.set_num_threads(arguments.threads)
-    float_model, feeds = resnet18(), {"images": images(arguments.batch, seed=1)}
-    print(
-        f"ResNet-18, batch {arguments.batch}, {arguments.threads} thread(s), {weight_type().name} weights; "
-        f"lowp on {lowp.kernels()[0]}, onnxruntime {onnxruntime.__version__}"
-    )
-    float_time = median_milliseconds(partial(runtime_session(float_model, arguments.threads).run, None, feeds))
-    print(f"float32 on onnxruntime: {float_time:.1f} ms\n")
-    print("| Form | Layers equal | Channels that onnxruntime wraps | Logits equal | lowp, ms | onnxruntime, ms |")
-    print("|---|---|---|---|---|---|")
-    passed = True
-    for form in FORMS:
-        model = quantized(float_model, form)
-        ours, theirs = lowp.onnx.Session(model), runtime_session(model, arguments.threads)
-        equal, wrapped = zip(*check_layers(model, ours, feeds).values(), strict=True)
-        logits = ours.run(None, feeds)[0] == theirs.run(None, feeds)[0]
-        our_time, their_time = (median_milliseconds(partial(session.run, None, feeds)) for session in (ours, theirs))
-        print(
-            f"| {form.name} | {sum(equal)} of {len(equal)} | {sum(wrapped)} | {logits.sum()} of {logits.size} "
-            f"| {our_time:.1f} | {their_time:.1f} |"
-        )
-        passed &= all(equal)
-    return 0 if passed else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

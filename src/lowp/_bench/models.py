@@ -1,0 +1,100 @@
+"""One model's figures for every runtime, and the report on many models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+import lowp
+from lowp._bench import footprint
+from lowp._bench.race import summarize
+from lowp._bench.runtimes import REFERENCES, RUNTIMES, Feeds, Run
+from lowp._bench.turns import best_seconds
+from lowp._cpu import choose_kernel, host
+
+LEAST_COSINE = 0.99  # runtimes round in their own ways, and a deep model spreads the difference
+
+
+class Case(NamedTuple):
+    name: str
+    path: Path
+    feeds: Callable[[int], Feeds]  # for a seed; all have the same shapes
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    x, y = np.ravel(found), np.ravel(expected)
+    if x.shape != y.shape or np.array_equal(x, y) or x.dtype.kind not in "biuf":
+        return np.array_equal(x, y)
+    x, y = x.astype(float), y.astype(float)
+    return bool(x @ y > LEAST_COSINE * np.linalg.norm(x) * np.linalg.norm(y))
+
+
+def _attempt(step: Callable[[], Any]) -> tuple[Any, str | None]:
+    """The result, or why there is none. Each runtime has its own exceptions, with no common base."""
+    try:
+        return step(), None
+    except Exception as error:
+        return None, " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def _verdicts(case: Case, runs: dict[str, Run]) -> dict[str, bool | None]:
+    """On inputs other than the timed ones, so that no remembered result can pass."""
+    suffix, feeds = case.path.suffix.lower(), case.feeds(2)
+    expected, _ = _attempt(lambda: REFERENCES[suffix].loader(case.path)(feeds, 1)(feeds))
+
+    def is_right(name: str) -> bool:
+        found, agree = runs[name](feeds), np.array_equal if (name, suffix) == ("lowp", ".tflite") else _is_close
+        return len(found) == len(expected) and all(map(agree, found, expected))
+
+    return {name: None if expected is None else is_right(name) for name in runs}
+
+
+def race(case: Case, peers: Sequence[str], *, threads: int, rounds: int, with_load: bool) -> dict[str, Any]:
+    """A peer that cannot run the model is noted and left out. A wrong one still counts."""
+    feeds, runs, refusals = case.feeds(1), dict[str, Run](), {}
+
+    def start(name: str) -> None:
+        run = RUNTIMES[name].loader(case.path)(feeds, threads)
+        run(feeds)
+        runs[name] = run
+
+    start("lowp")
+    for name in (name for name in peers if case.path.suffix.lower() in RUNTIMES[name].suffixes):
+        if reason := _attempt(partial(start, name))[1]:
+            refusals[name] = reason
+    seconds = best_seconds({name: partial(run, feeds) for name, run in runs.items()}, rounds, rival_pools=threads > 1)
+    results = {
+        name: {"seconds": seconds[name], "right": is_right}
+        | (footprint.measure(name, case.path, feeds, threads) if with_load else {})
+        for name, is_right in _verdicts(case, runs).items()
+    }
+    rivals = [seconds[name] for name in runs if name != "lowp"]
+    return {
+        "model": case.name,
+        "inputs": {name: list(value.shape) for name, value in feeds.items()},
+        "results": results,
+        "refusals": refusals,
+        "over_fastest_peer": min(rivals) / seconds["lowp"] if rivals else None,
+    }
+
+
+def report(
+    cases: Sequence[Case], peers: Sequence[str], *, threads: int, rounds: int, with_load: bool
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"threads": threads, "rounds": rounds, "with_load": with_load}
+    rows = [race(case, peers, **options) for case in tqdm(cases, unit="model", leave=False)]
+    packages = ["numpy", "llvmlite", *(RUNTIMES[name].package for name in peers)]
+    return {
+        "cpu": host.description(),
+        "kernel": choose_kernel(None).name,
+        "threads": threads,
+        "versions": {"lowp": lowp.__version__} | {name: version(name) for name in packages},
+        "models": rows,
+        "over_fastest_peer": summarize([row["over_fastest_peer"] for row in rows]),
+    }

@@ -1,0 +1,104 @@
+"""`lowp bench MODEL...`: whole models, beside the other runtimes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lowp._bench import models
+from lowp._bench.feeds import Sizes, parse_size, random_feeds, size_names
+from lowp._bench.runtimes import RUNTIMES
+from lowp._cli import bench_options, files
+from lowp._model_files import open_session
+
+PEERS = [name for name in RUNTIMES if name != "lowp"]
+_MARKS = {True: " ", False: "*", None: "?"}
+
+
+def _case(path: str, sizes: Sizes, inputs: Sequence[str]) -> tuple[models.Case, list[str]]:
+    """A case, and the names that --size may use for it."""
+    ports = open_session(path).get_inputs()
+    given = files.read_feeds(inputs, [port.name for port in ports])
+    made_up = [port for port in ports if port.name not in given]
+    return models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given), size_names(made_up)
+
+
+def cases(paths: Sequence[str], size_texts: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[models.Case]:
+    sizes = dict(map(parse_size, size_texts))
+    opened = [_case(path, sizes, inputs) for path in paths]
+    known = list(dict.fromkeys(name for _, names in opened for name in names))
+    if unknown := [name for name in sizes if name not in known]:
+        raise ValueError(f"--size names {unknown[0]!r}, which is no free size or random input; choose from {known}")
+    return [case for case, _ in opened]
+
+
+def _choose_peers(requested: str | None) -> list[str]:
+    if requested is None:
+        return [name for name in PEERS if RUNTIMES[name].is_installed]
+    names = bench_options.named_peers(requested, PEERS)
+    for name in names:
+        if not RUNTIMES[name].is_installed:
+            raise ValueError(f"--peers {name} needs `pip install {RUNTIMES[name].package}`")
+    return names
+
+
+def _time_cell(result: dict[str, Any]) -> str:
+    return f"{1000 * result['seconds']:.3f}{_MARKS[result['right']]}"
+
+
+def _load_cell(result: dict[str, Any], key: str, unit: float) -> str:
+    return "- " if result[key] is None else f"{result[key] / unit:.0f} "
+
+
+def _print_figures(rows: list[Any], title: str, cell: Callable[[Any], str], with_lead: bool = False) -> None:
+    names = [name for name in RUNTIMES if any(name in row["results"] for row in rows)]
+    lines = [[title, *(f"{name} " for name in names)]]
+    lines += [
+        [row["model"], *(cell(row["results"][n]) if n in row["results"] else "- " for n in names)] for row in rows
+    ]
+    if with_lead:
+        leads = ["-" if row["over_fastest_peer"] is None else f"{row['over_fastest_peer']:.2f}" for row in rows]
+        lines = [[*line, lead] for line, lead in zip(lines, ["lowp's lead", *leads], strict=True)]
+    width = max(len(line[0]) for line in lines)
+    print("", *(f"{first:{width}}" + "".join(f"{text:>13}" for text in rest) for first, *rest in lines), sep="\n")
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    rows, lead = report["models"], report["over_fastest_peer"]
+    print("{cpu}, kernel {kernel}, threads {threads}".format(**report))
+    print(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
+    _print_figures(rows, "ms a call", _time_cell, with_lead=lead is not None)
+    if "load_seconds" in rows[0]["results"]["lowp"]:
+        _print_figures(rows, "ms to load", partial(_load_cell, key="load_seconds", unit=1e-3))
+        _print_figures(rows, "peak MiB", partial(_load_cell, key="peak_bytes", unit=2**20))
+    print()
+    for row in rows:
+        shapes = (f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in row["inputs"].items())
+        print(f"{row['model']} takes {', '.join(shapes) or 'no input'}.")
+        for name, reason in row["refusals"].items():
+            print(f"{name} cannot run {row['model']}: {reason}")
+    verdicts = {result["right"] for row in rows for result in row["results"].values()}
+    if verdicts == {True}:
+        print("Every result is right.")
+    if False in verdicts:
+        print("* marks a wrong result.")
+    if None in verdicts:
+        print("? marks an unchecked result: that needs onnxruntime to run a .onnx, and ai-edge-litert a .tflite.")
+    if lead:
+        print("lowp over fastest peer: geometric mean {geometric_mean:.2f}, worst {worst:.2f}".format(**lead))
+
+
+def run(chosen: Sequence[models.Case], args: argparse.Namespace) -> None:
+    """`args` has the flags of `bench_options`."""
+    threads, rounds = bench_options.threads(args), bench_options.rounds(args)
+    report = models.report(chosen, _choose_peers(args.peers), threads=threads, rounds=rounds, with_load=bool(args.load))
+    if args.json:
+        print(json.dumps(report, indent=1))
+    else:
+        _print_table(report)
+    if wrong := [row["model"] for row in report["models"] if row["results"]["lowp"]["right"] is False]:
+        raise RuntimeError(f"lowp's result is wrong for {', '.join(wrong)}; please report this bug, with `lowp info`")
