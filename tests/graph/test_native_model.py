@@ -56,6 +56,17 @@ def test_views_pads_and_widening_cost_no_step():
     assert kinds(model, np.ones(x.shape, np.int8)) == ["map", "convolution", "pool"]
 
 
+def test_layers_write_straight_into_a_concatenation():
+    x, w = placeholder("x", [2, 5, 6, 7], np.int8), RNG.integers(-9, 9, (3, 1, 1, 7), np.int8)
+    stage, images = lowp.FloatScale(0.05, dtype=np.int8), RNG.integers(-99, 99, x.shape, np.int8)
+    y = build.convolution(x, constant(w), output=stage)
+    planes = [build.transpose(part, (0, 3, 1, 2)) for part in (x + 1, y, build.pool("max", x, (1, 1)), y)]
+    model = Model([x], [build.transpose(build.concatenate(planes, 1), (0, 2, 3, 1))])
+    assert sorted(kinds(model, images)) == ["convolution", "copy", "map", "pool"]
+    expected = lowp.conv2d(images, w, output=stage)
+    np.testing.assert_array_equal(model.run(images)[0], np.concatenate([images + 1, expected, images, expected], 3))
+
+
 def test_equal_layers_share_code_but_not_constants():
     def layers(x):
         for weights, scale in zip(every_weight, (0.01, 0.02), strict=True):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from lowp._graph.fusion import Call, Fusion
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, long_axes
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
-from lowp._graph.sizes import Size, same
+from lowp._graph.sizes import same
 from lowp._graph.tensor import Tensor, constant, labelled, select
 from lowp._spec.stages import Accumulator, Dequantize
 
@@ -115,6 +116,42 @@ def _wanted_orders(tensors: Sequence[Tensor]) -> dict[Tensor, tuple[int, ...]]:
     return orders
 
 
+class _Part(NamedTuple):
+    """Where a concatenation takes an operator's result."""
+
+    whole: Tensor
+    number: int
+    axes: tuple[int, ...]  # of the whole, for each of the result's
+
+
+def _channel_parts(tensors: Sequence[Tensor], simpler: Mapping[Tensor, Tensor]) -> dict[Tensor, _Part]:
+    """The results that are joined along their last axis, and so can be written where they will be."""
+    parts: dict[Tensor, _Part] = {}
+    for whole in tensors:
+        if not isinstance(whole.op, ops.Concatenate):
+            continue
+        first_axes = None
+        for number, x in enumerate(map(_uncoded, whole.inputs)):
+            axes = tuple(range(whole.ndim))
+            while x in simpler or isinstance(x.op, ops.Transpose):
+                if isinstance(x.op, ops.Transpose):
+                    axes = tuple(axes[x.op.axes.index(axis)] for axis in range(x.ndim))
+                x = _uncoded(simpler[x] if x in simpler else x.inputs[0])
+            if isinstance(x.op, ops.Convolution | ops.Product | ops.Pool) and axes[-1] == whole.op.axis:
+                first_axes = first_axes or axes
+                if axes == first_axes:
+                    parts.setdefault(x, _Part(whole, number, axes))
+    return parts
+
+
+def _room_of_part(room: Place, whole: Tensor, number: int) -> Place:
+    assert isinstance(whole.op, ops.Concatenate)
+    # The guards of the whole's size have pinned any symbols that do not add up.
+    start = sum(part.shape[whole.op.axis] for part in whole.inputs[:number])
+    starts = tuple(start if axis == whole.op.axis else 0 for axis in range(whole.ndim))
+    return room.sliced(starts, whole.inputs[number].shape)
+
+
 class Schedule:
     """`inputs` and `results` are each the whole of a buffer of its own, in C order."""
 
@@ -123,7 +160,8 @@ class Schedule:
         self.inputs = [Place.new(tensor.shape, tensor.dtype) for tensor in inputs]
         fusion.places.update(zip(inputs, self.inputs, strict=True))
         tensors, simpler = _in_order(outputs)
-        self._orders = _wanted_orders(tensors)
+        self._orders, self._parts = _wanted_orders(tensors), _channel_parts(tensors, simpler)
+        self._begun: dict[Tensor, tuple[Place, set[int]]] = {}  # concatenations, and the parts already in them
         for tensor in tensors:
             if tensor in simpler and simpler[tensor] in fusion.fused:
                 fusion.fused[tensor] = fusion.fused[simpler[tensor]]
@@ -157,14 +195,13 @@ class Schedule:
                 if not fusion.view(tensor):
                     fusion.places[tensor] = self._view(tensor, fusion.place(tensor.inputs[0]))
             case ops.Concatenate():
-                fusion.places[tensor] = self._concatenate(tensor, op)
+                fusion.places[tensor] = self._concatenate(tensor)
             case ops.Pad():
                 fusion.places[tensor] = self._pad(tensor, op)
             case ops.Input():
                 raise ValueError(f"the outputs depend on {op.name!r}, which is not among the inputs")
             case _:
-                order = self._orders.get(tensor) if isinstance(op, ops.MatMul | ops.Product) else None
-                call = Call(tensor, self._operands(tensor), Place.new(tensor.shape, tensor.dtype, order))
+                call = Call(tensor, self._operands(tensor), self._room_for_result(tensor))
                 fusion.steps.append(call)
                 fusion.places[tensor] = call.result
 
@@ -191,14 +228,21 @@ class Schedule:
         has_all_axes = long_axes(part.shape) == long_axes(tensor.shape)
         return Place.new(tensor.shape, tensor.dtype, order if has_all_axes else None)
 
-    def _concatenate(self, tensor: Tensor, op: ops.Concatenate) -> Place:
-        whole = self._room_like(tensor, tensor.inputs[0])
-        rest = whole
-        for part in tensor.inputs:
-            self._fusion.write(part, rest._replace(shape=part.shape), tensor.label)
-            starts: list[Size] = [part.shape[axis] if axis == op.axis else 0 for axis in range(part.ndim)]
-            rest = rest.sliced(tuple(starts), whole.shape)
-        return whole
+    def _room_for_result(self, tensor: Tensor) -> Place:
+        if tensor not in self._parts:
+            order = self._orders.get(tensor) if isinstance(tensor.op, ops.MatMul | ops.Product) else None
+            return Place.new(tensor.shape, tensor.dtype, order)
+        whole, number, axes = self._parts[tensor]
+        room, written = self._begun.setdefault(whole, (Place.new(whole.shape, whole.dtype, axes), set()))
+        written.add(number)
+        return _room_of_part(room, whole, number).transposed(axes)
+
+    def _concatenate(self, tensor: Tensor) -> Place:
+        room, written = self._begun.get(tensor) or (self._room_like(tensor, tensor.inputs[0]), set())
+        for number, part in enumerate(tensor.inputs):
+            if number not in written:
+                self._fusion.write(part, _room_of_part(room, tensor, number), tensor.label)
+        return room
 
     def _pad(self, tensor: Tensor, op: ops.Pad) -> Place:
         (x,) = tensor.inputs
