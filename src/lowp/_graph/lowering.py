@@ -13,12 +13,14 @@ from lowp._graph import ops
 from lowp._graph.fusion import Call
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, equal, is_zero
+from lowp._graph.primitives import DTYPES
 from lowp._graph.schedule import Schedule
 from lowp._graph.sizes import Bindings, Shape, Size, monomial, resolve, traced
 from lowp._graph.tensor import Source
 from lowp._spec.problem import Spec
 
 _WORD = 8  # each constant's room
+_DTYPE_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy is slow to find one
 
 Lower: TypeAlias = Callable[[cpu.Machine, Bindings, Sequence[cpu.Late]], list[cpu.Dispatch]]
 """It takes the start of each of its step's places."""
@@ -94,7 +96,9 @@ def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) ->
     nodes, constants, loads = [], bytearray(), 0
     for term in loop.terms:
         slot = loads if term.source else 0 if term.values is None else len(constants)
-        nodes.append(cpu.Node(term.primitive, term.dtype.name, tuple(numbers[source] for source in term.inputs), slot))
+        nodes.append(
+            cpu.Node(term.primitive, _DTYPE_NAMES[term.dtype], tuple(numbers[source] for source in term.inputs), slot)
+        )
         loads += term.source is not None
         if term.values is not None:
             constants += term.values.tobytes().ljust(_WORD, b"\0")

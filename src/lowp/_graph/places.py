@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._graph.sizes import Shape, Size, Symbolic, count, monomial, traced
+from lowp._graph.sizes import Shape, Size, Symbolic, count, traced
 
 _TYPICAL_SYMBOL = 64
 
@@ -24,11 +24,9 @@ def is_zero(size: Size) -> bool:
 
 def equal(left: Size, right: Size) -> bool:
     """Whatever the symbols' values."""
-    return (
-        monomial(left) == monomial(right)
-        if isinstance(left, Symbolic) or isinstance(right, Symbolic)
-        else left == right
-    )
+    if isinstance(left, Symbolic):
+        return isinstance(right, Symbolic) and left.monomial == right.monomial
+    return not isinstance(right, Symbolic) and left == right
 
 
 def typical(size: Size) -> int:
