@@ -30,14 +30,15 @@ def test_each_product_in_minilm_equals_int64(minilm, packings):
     products = [node for node in onnx.load(path).graph.node if node.op_type == "MatMulInteger"]
     session = Session(path)
     assert session.lowp_nodes == [node.name for node in products]
-    session.run(None, minilm.tokenize(["Other activations, with other zero points."]))
+    for sentences in (["Other activations, with other zero points."], ["Quarks", "Leptons"]):
+        session.run(None, minilm.tokenize(sentences))
+    assert len(products) == len(packings) == 36
     names = [name for node in products for name in (*node.input, *node.output)]
     tensors = dict(zip(names, session.run(names, feeds), strict=True))
     for node in products:
         a, b, a_zero_point, b_zero_point = (tensors[name].astype(np.int64) for name in node.input)
         expected = (a - a_zero_point) @ np.asfortranarray(b - b_zero_point)
         assert_same(tensors[node.output[0]], expected.astype(np.int32))
-    assert len(products) == len(packings) == 36
 
 
 def test_minilm_embeddings_agree_with_onnxruntime(minilm):
@@ -58,7 +59,7 @@ def test_the_minilm_example_ranks_a_paraphrase_first(minilm, monkeypatch, capsys
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_each_layer_of_resnet18_runs_on_lowp_and_equals_onnxruntime(form):
-    benchmark = script("benchmarks/onnx_models.py")
+    benchmark = script("tests/onnx_models/resnet18.py")
     model = benchmark.quantized(benchmark.resnet18(), benchmark.QuantFormat[form])
     session, feeds = Session(model), {"images": benchmark.images(1, seed=1)}
     layers = benchmark.check_layers(model, session, feeds)
@@ -67,3 +68,9 @@ def test_each_layer_of_resnet18_runs_on_lowp_and_equals_onnxruntime(form):
     assert sum(verdict.wrapped for verdict in layers.values()) <= 3  # of 5,800 channels
     ours, theirs = session.run(None, feeds)[0], runtime(model).run(None, feeds)[0]
     assert np.corrcoef(ours, theirs)[0, 1] > 0.99
+
+
+def test_minilm_is_one_graph_with_nothing_in_numpy(minilm, graphs):
+    steps = Session(minilm.model_path()).explain(minilm.tokenize(["Quarks"]))
+    assert len(graphs) == 1
+    assert "NumPy" not in [step.kernel for step in steps]
