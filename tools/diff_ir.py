@@ -34,6 +34,8 @@ VARIANTS: dict[str, list[Any]] = {
     "source": [(32, True, True), (32, True, False), (32, False, False), (64, True, False)],
     "group": [1, 2, 4],
     "planes": [1, 2],
+    "strips": [1],
+    "vectors": [1, 4],
     "architecture": ["x86_64", "aarch64"],
     "size": [2, 4, 8],
     "result_bytes": [4, 8],
@@ -72,7 +74,7 @@ def _subjects(kind: type) -> Iterator[tuple[str, Any]]:
     """Every kernel's instruction set or microkernels, whichever are of this type."""
     try:
         table = importlib.import_module("lowp._cpu.kernels").TABLE
-        parts = [(kernel.name, part) for kernel in table for part in (kernel.isa, *kernel.microkernels.values())]
+        parts = [(row.name, part) for row in table for part in dict.fromkeys((row.isa, *row.microkernels.values()))]
     except ModuleNotFoundError:  # in the first release, a kernel is its instruction set
         parts = [(isa.name, isa) for isa in importlib.import_module("lowp._cpu.isa").REGISTRY]
     return ((name, part) for name, part in parts if isinstance(part, kind))

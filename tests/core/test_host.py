@@ -76,15 +76,13 @@ def test_refused_executable_memory_names_the_entitlement_that_llvm_needs(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("features", "amx_granted", "expected"),
+    ("features", "expected"),
     [
-        ((), True, {"portable"}),
-        ((*Avx2.features, "avx512f", "avx512bw"), True, {"avx2", "portable"}),
-        (Avx512Vnni.features, True, {"avx512_vnni", "portable"}),
-        (Amx.features, True, {"amx", "avx512_vnni", "portable"}),
-        (Amx.features, False, {"avx512_vnni", "portable"}),
+        ((), {"portable"}),
+        ((*Avx2.features, "avx512f", "avx512bw"), {"avx2", "portable"}),
+        (Avx512Vnni.features, {"avx512_vnni", "portable"}),
+        (Amx.features, {"amx", "avx512_vnni", "portable"}),
     ],
 )
-def test_a_kernel_needs_all_its_features_and_the_systems_consent(monkeypatch, features, amx_granted, expected):
-    monkeypatch.setattr(host, "request_amx", lambda: amx_granted)
+def test_a_kernel_needs_all_its_features(features, expected):
     assert {kernel.name for kernel in kernels.TABLE if kernel.is_usable(frozenset(features))} == expected

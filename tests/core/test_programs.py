@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lowp
-from lowp._cpu import kernels, products
+from lowp._cpu import kernels, programs
 from lowp._cpu.kernels.copy import Copy, Matrix, copier
 from lowp._cpu.layout import Layout
 from lowp._cpu.llvm.ir import Module
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
-from lowp._cpu.ops.product.lower import Product
+from lowp._cpu.ops import product
 from lowp._cpu.program import Argument, Array, Code, Dispatch, Number, Program, Scratch, Task, Temporary
 from lowp._cpu.python import calls, objects
 from lowp._cpu.python.bind import bind, locate
@@ -36,11 +36,11 @@ def chain(layers, rows):
     arrays, dispatches = [Array.argument(layouts[0]), *inner, Array.argument(layouts[-1])], []
     for layer, (x, y) in zip(layers, itertools.pairwise(arrays), strict=True):
         problem = check_product(lowp.Spec(x.layout.shape, INT8), layer._weights, 0, layer._stage)
-        epilogue, packed = products.constant_epilogue(problem, layer._product.late.terms), layer._product.packed
+        epilogue, packed = programs.constant_epilogue(problem, layer._product.late.terms), layer._product.packed
         dispatches.append(
-            Product.of_arrays(packed.shape.micro, threads.this_machine(), x, packed, epilogue, y).dispatch()
+            product.arrays.lower(layer._product.kernel, threads.this_machine(), x, packed, epilogue, y).dispatch
         )
-    return Program(arrays[-1].start, [arrays[0].start], dispatches, overflow_message=products.overflow_message(problem))
+    return Program(arrays[-1].start, [arrays[0].start], dispatches, overflow_message=programs.overflow_message(problem))
 
 
 @pytest.mark.parametrize("cores", [1, 3])

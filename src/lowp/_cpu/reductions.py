@@ -10,8 +10,8 @@ from lowp._cpu.ops import requantize as requantizing
 from lowp._cpu.ops import sums
 from lowp._cpu.ops.epilogue import WeightTerms
 from lowp._cpu.ops.parcels import MOST_COLUMNS_AT_ONCE
-from lowp._cpu.products import constant_epilogue, native
 from lowp._cpu.program import Array, Program
+from lowp._cpu.programs import constant_epilogue, native
 from lowp._cpu.python.calls import Calls, CallsByTag
 from lowp._cpu.runtime import memory
 from lowp._cpu.runtime.threads import this_machine

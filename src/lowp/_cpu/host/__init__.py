@@ -54,7 +54,8 @@ def description() -> str:
 def features() -> frozenset[str]:
     """The instruction sets that both the CPU and the system support, by their LLVM names."""
     if architecture() == "x86_64":  # LLVM reads CPUID, and XCR0 for the registers that the system saves
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        names = (name for name, present in llvm.get_host_cpu_features().items() if present)
+        return frozenset(name for name in names if sys.platform == "linux" or not name.startswith("amx"))
     if architecture() == "aarch64":
         return frozenset(name for name, present in _arm_features().items() if present)
     return frozenset()

@@ -66,11 +66,11 @@ class Seed(OnPanel):
 
 
 class Panel(OnPanel):
-    narrow_tiles: FusedTiles  # null if they are not worth compiling
+    other_tiles: FusedTiles  # for a panel that this module's cannot take; null if they are not worth compiling
 
 
-class _Panel:
-    """What all of this module's functions do with their arguments."""
+class PanelCode:
+    """What every function on a panel does with its arguments."""
 
     def __init__(self, function: OnPanel, micro: Microkernel, kind: StageKind) -> None:
         self.code, self.isa, self.kind = function.code, micro.isa, kind
@@ -80,7 +80,7 @@ class _Panel:
         self.column = self.block.column + function.column
         self.corner = self.block.out + function.column * self.out.column_stride
         self.strips = self.columns.parts(micro.strip_columns)
-        self.depth = self.terms.k.round_up(micro.depth_step)
+        self.depth = self.terms.k.round_up(micro.depth_unit)
         self.sums_stride, self.results_stride = micro.sums_stride, micro.tile_columns * kind.result_bytes
         self.stage = StageCode(self.isa, kind, self.terms.stage, self.block.first_column + self.column)
         self.rows_differ = (self.terms.needs_row_sums | self.terms.row_zero.stride) != 0
@@ -116,9 +116,9 @@ class _Panel:
             self.out.scatter(corner, results, rows, self.columns, self.kind.result_bytes)
 
 
-def _define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
+def define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
     seed = Seed.define(module, "seed")
-    code, panel, vector = seed.code, _Panel(seed, micro, kind), I32 * micro.lanes
+    code, panel, vector = seed.code, PanelCode(seed, micro, kind), I32 * micro.lanes
     work, block, terms = panel.work, panel.block, panel.terms
     offsets = range(0, micro.tile_columns, micro.lanes)
     starts = [(work.start + I32.size * offset).load(vector) for offset in offsets]
@@ -145,7 +145,7 @@ def _define_fused(
 ) -> FusedTiles:
     height, width = micro.height(strips), strips * micro.strip_columns
     function = FusedTiles.define(module, f"fused_{height}x{width}")
-    panel = _Panel(function, micro, kind)
+    panel = PanelCode(function, micro, kind)
     with function.code.loop(0, function.block.rows - (height - 1), height) as row:
         a = Runs(function.a + row * function.a_stride, function.a_stride)
         sums = micro.multiply(panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips)
@@ -158,14 +158,14 @@ def _define_fused(
 
 def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind) -> None:
     """Fused tiles for a last panel that has fewer columns than the others."""
-    seed, choose = _define_seed(module, micro, kind), FusedTiles.define(module)
+    seed, choose = define_seed(module, micro, kind), FusedTiles.define(module)
     for strips in range(1, micro.tile_strips + 1):
         with choose.code.when(choose.columns.parts(micro.strip_columns) == strips):
             fused = _define_fused(module, micro, kind, seed, strips, micro.isa.masks_stores)
             choose.code.leave(fused(**choose.arguments))
 
 
-def _write_start(function: Panel, panel: _Panel, micro: Microkernel) -> None:
+def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
     work, block, terms, width = panel.work, panel.block, panel.terms, micro.strip_columns
     with function.code.loop(0, panel.strips) as strip:
         offset = strip * width
@@ -176,7 +176,7 @@ def _write_start(function: Panel, panel: _Panel, micro: Microkernel) -> None:
         (work.start + I32.size * offset).store(bias - centred * block.a_zero(terms, 0))
 
 
-def _edge_tile(function: Panel, panel: _Panel, micro: Microkernel, seed: Seed, row: Value) -> None:
+def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed, row: Value) -> None:
     """A tile whose sums go through scratch."""
     code, work, rows = function.code, panel.work, (function.block.rows - row).min(micro.tile_rows)
     start = panel.start_values(seed, row, rows)
@@ -202,14 +202,16 @@ def _edge_tile(function: Panel, panel: _Panel, micro: Microkernel, seed: Seed, r
 
 
 def panels(module: Module, micro: Microkernel, kind: StageKind) -> None:
-    seed, function = _define_seed(module, micro, kind), Panel.define(module)
-    code, panel, rows = function.code, _Panel(function, micro, kind), function.block.rows
+    seed, function = define_seed(module, micro, kind), Panel.define(module)
+    code, panel, rows = function.code, PanelCode(function, micro, kind), function.block.rows
     _write_start(function, panel, micro)
     done = code.variable(0)
+    has_other_tiles = function.other_tiles.pointer != 0
     if isinstance(micro, RegisterTile):
-        full = code.value(_define_fused(module, micro, kind, seed, micro.tile_strips).code)
-        narrow = (panel.columns < micro.tile_columns) & (function.narrow_tiles.pointer != 0)
-        with code.when((narrow | (panel.strips == micro.tile_strips)) & (rows >= micro.tile_rows)):
-            done.set(FusedTiles.at(narrow.select(function.narrow_tiles.pointer, full))(**panel.arguments))
+        has_other_tiles &= panel.columns < micro.tile_columns
+        with code.when(~has_other_tiles & (panel.strips == micro.tile_strips) & (rows >= micro.tile_rows)):
+            done.set(_define_fused(module, micro, kind, seed, micro.tile_strips)(**panel.arguments))
+    with code.when(has_other_tiles):
+        done.set(function.other_tiles(**panel.arguments))
     with code.loop(done.get(), rows, micro.tile_rows) as row:
         _edge_tile(function, panel, micro, seed, row)

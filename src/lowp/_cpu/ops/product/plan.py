@@ -60,7 +60,7 @@ def _busiest_share(size: int, unit: int, threads: int) -> float:
 
 
 def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
-    m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_step)
+    m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_unit)
     cycles = product_cycles(micro, shape)
     threads = threads_for(cycles, machine.threads)
     sharing = parts(threads, max(shape.matrices, 1))  # threads on one matrix

@@ -204,8 +204,8 @@ def winograd_output(module: Module, isa: Isa, kind: StageKind, wide: bool, vecto
     code, job, patches, vector = function.code, function.job, function.job.patches, I32 * isa.lanes
     row_bytes, epilogue = vectors * vector.size, ColumnwiseCode(isa, kind, wide, job.epilogue, vectors)
     starts = code.stack(row_bytes)
-    for index, values in enumerate(epilogue.first_sums(function.column)):
-        (starts + index * vector.size).store(values)
+    for number, values in enumerate(epilogue.first_sums(function.column)):
+        (starts + number * vector.size).store(values)
 
     def transform(sums: Value, outputs: Value, earlier: Value, earlier_stride: int) -> None:
         def column(index: int) -> list[Value]:
@@ -227,7 +227,7 @@ def winograd_output(module: Module, isa: Isa, kind: StageKind, wide: bool, vecto
         corner += function.column * job.out.column_stride
         with code.loop(0, (patches.down.outputs - y).min(OUTPUT_SIDE)) as line:
             pixels = [job.outputs + (line * OUTPUT_SIDE + pixel) * row_bytes for pixel in range(OUTPUT_SIDE)]
-            rows = [[(pixel + offset).load(vector) for offset in range(0, row_bytes, vector.size)] for pixel in pixels]
+            rows = [[(place + at).load(vector) for at in range(0, row_bytes, vector.size)] for place in pixels]
             places = Places(corner + (y + line) * job.out_line_stride, job.spare)
             epilogue.store(rows, function.column, (patches.across.outputs - x, function.columns), job.out, places)
     epilogue.report(function.worker)
