@@ -1,5 +1,6 @@
 """Random problems of each kind, run on lowp and compared with the oracle. Each takes a `Draw`."""
 
+import block_problems
 import numpy as np
 import oracle
 from draws import JUNK, with_strides
@@ -156,4 +157,4 @@ def dense(draw, sizes=None):
     oracle.assert_same(lowp.Dense(w, bias)(x), oracle.dense(x, w, bias))
 
 
-KINDS = (product, steps, convolution, depthwise, dense)
+KINDS = (product, steps, convolution, depthwise, dense, block_problems.block_dense)

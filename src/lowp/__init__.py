@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _Module
 
 from lowp import _source  # noqa: F401  (it must see lowp's files before they are imported)
+from lowp._blocks.weights import BlockWeights
 from lowp._conv import conv2d, prepare_conv2d
 from lowp._cpu import get_num_threads, set_num_threads
 from lowp._cpu import kernel_names as kernels
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
+    "BlockWeights",
     "Dense",
     "Dequantize",
     "FixedPoint",

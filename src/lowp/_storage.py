@@ -19,11 +19,13 @@ import numpy as np
 from lowp._conv import Conv2d, prepare_conv2d
 from lowp._dense import Dense
 from lowp._layer import Layer, prepare
+from lowp._spec.blocks import RUN, SUPER_BLOCK, BlockArrays
 from lowp._spec.checks import INT32, check_choice, check_integer, either
 from lowp._spec.stages import Accumulator, Dequantize, FixedPoint, FloatScale, IntegerScale
 
-_VERSION = 1
+_VERSIONS = (1, 2)
 _DENSE_SCHEME = "weights int8 symmetric per column, inputs uint8 asymmetric per row"
+_BLOCK_SCHEME = "weights in scaled blocks, inputs int8 symmetric per 32"
 _TENSOR_DTYPES = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 _TENSOR_DTYPES |= {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
@@ -33,6 +35,7 @@ _MAX_NESTING = 8  # `save` needs 5
 # Bounds on any kernel's packing, so that a file loads on every CPU or on none.
 _PADDED_TO = 64
 _BYTES_PER_COLUMN = 100
+_BYTES_PER_BLOCK_WEIGHT = 2  # with its share of the scales and offsets
 # What packed layers may take: enough for small layers of any shape, and for any number of 3x3 depthwise filters.
 _FREE_BYTES = 2**26
 _BYTES_PER_FILE_BYTE = 512
@@ -45,6 +48,8 @@ class _Kind(NamedTuple):
     build: Callable[..., Any]
     arguments: str
     weights: str = ""  # the argument that a layer packs
+    scheme: str = ""
+    version: int = 1  # the first that has it
 
 
 def _dense(scheme: str, values: np.ndarray, scale: np.ndarray, bias: np.ndarray | None) -> Dense:
@@ -52,12 +57,18 @@ def _dense(scheme: str, values: np.ndarray, scale: np.ndarray, bias: np.ndarray 
     return Dense._from_quantized(np.asarray(values), scale, bias)
 
 
+def _block_dense(scheme: str, bias: np.ndarray | None, **arrays: Any) -> Dense:
+    check_choice("scheme", scheme, [_BLOCK_SCHEME])
+    return Dense._from_blocks(bias, *BlockArrays(**arrays))
+
+
 _LAYERS = {
     "matmul": _Kind(Layer, prepare, "b a_zero_point b_zero_point bias output", "b"),
     "conv2d": _Kind(
         Conv2d, prepare_conv2d, "w stride padding dilation groups x_zero_point w_zero_point bias output", "w"
     ),
-    "dense": _Kind(Dense, _dense, "scheme values scale bias", "values"),
+    "dense": _Kind(Dense, _dense, "scheme values scale bias", "values", _DENSE_SCHEME),
+    "block_dense": _Kind(Dense, _block_dense, f"scheme {' '.join(BlockArrays._fields)} bias", "codes", _BLOCK_SCHEME, 2),
 }
 _STAGES = {
     "accumulator": _Kind(Accumulator, Accumulator, "dtype"),
@@ -89,12 +100,14 @@ def save(path: str | os.PathLike[str], layers: Mapping[str, Layer | Conv2d | Den
             )
         records.append({"name": name, **_encode(layer, str(index), tensors)})
     text = json.dumps(records)
-    metadata = {"format": "lowp", "version": str(_VERSION), "layers": text, "crc32": _text_checksum(text)}
+    version = max((_LAYERS[record["kind"]].version for record in records), default=1)
+    metadata = {"format": "lowp", "version": str(version), "layers": text, "crc32": _text_checksum(text)}
     data = safetensors.numpy.save(tensors, metadata)
     sizes = {}
     for record in records:
-        weights = tensors[record[_LAYERS[record["kind"]].weights]["tensor"]]
-        sizes[record["name"]] = _packed_bytes(weights.shape, record.get("groups", 1))
+        kind = _LAYERS[record["kind"]]
+        weights = tensors[record[kind.weights]["tensor"]]
+        sizes[record["name"]] = _packed_bytes(kind, weights.shape, record.get("groups", 1))
     _check_memory(sizes, len(data), "lowp.load would refuse these layers", "pickle such a layer instead")
     with replacing(path) as file:
         file.write(data)
@@ -119,8 +132,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     return layers
 
 
-def _packed_bytes(shape: tuple[int, ...], groups: int) -> int:
-    """The most that any kernel makes of a (K, N) matrix or of filters. Even an empty side is padded."""
+def _packed_bytes(kind: _Kind, shape: tuple[int, ...], groups: int) -> int:
+    """The most that any kernel makes of a (K, N) matrix, of filters or of packed codes. Even an empty side is padded."""
+    if kind is _LAYERS["block_dense"]:
+        n, k = math.prod(shape[:1]), RUN * math.prod(shape[1:2])
+        depth, columns = (max(-(-size // _PADDED_TO), 1) * _PADDED_TO for size in (k, n))
+        return _BYTES_PER_BLOCK_WEIGHT * (depth + SUPER_BLOCK) * columns
     k, n = shape if len(shape) == 2 else (math.prod(shape[1:]), math.prod(shape[:1]))
     depth, columns = (max(-(-size // _PADDED_TO), 1) * _PADDED_TO for size in (k, -(-n // groups)))
     return groups * depth * columns + n * _BYTES_PER_COLUMN
@@ -161,8 +178,8 @@ def _encode(value: Any, key: str, tensors: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.dtype):
         return value.name
     for name, kind in (_LAYERS | _STAGES).items():
-        if isinstance(value, kind.type):
-            given = {"scheme": _DENSE_SCHEME, **value._arguments()}  # type: ignore[attr-defined]
+        if isinstance(value, kind.type) and (kind.scheme == _BLOCK_SCHEME) == getattr(value, "_has_blocks", False):
+            given = {"scheme": kind.scheme, **value._arguments()}  # type: ignore[attr-defined]
             return {"kind": name} | {
                 arg: _encode(given[arg], f"{key}.{arg}", tensors) for arg in kind.arguments.split()
             }
@@ -238,9 +255,9 @@ def _check_format(metadata: dict[str, str], shown: str) -> None:
             f"{shown} is a safetensors file that lowp.save did not write; read its weights with the safetensors "
             "library, and pass them to lowp.Dense or lowp.prepare"
         )
-    if (version := metadata.get("version")) != str(_VERSION):
+    if (version := metadata.get("version")) not in list(map(str, _VERSIONS)):
         raise ValueError(
-            f"{shown} has format version {version}, but this lowp reads version {_VERSION}; "
+            f"{shown} has format version {version}, but this lowp reads version {either(_VERSIONS)}; "
             "a newer file needs an upgrade of lowp"
         )
 
@@ -289,7 +306,7 @@ def _decode_layers(metadata: dict[str, str], tensors: _Tensors) -> dict[str, _Re
             if not isinstance(weights := arguments[kind.weights], np.ndarray):
                 raise ValueError(f"{kind.weights} must be a tensor, not {reprlib.repr(weights)}")
             groups = check_integer("groups", arguments.get("groups", 1), (1, INT32[1]))
-            layers[name] = _Record(kind, arguments, _packed_bytes(weights.shape, groups))
+            layers[name] = _Record(kind, arguments, _packed_bytes(kind, weights.shape, groups))
     return layers
 
 

@@ -1,6 +1,7 @@
 """The CPU back end's front door. Public calls use these names, and know nothing of strides, panels or records."""
 
 from lowp._cpu import host
+from lowp._cpu.block_products import PreparedBlocks
 from lowp._cpu.convolutions import Filters
 from lowp._cpu.kernels import choose as choose_kernel
 from lowp._cpu.kernels import kernels as kernel_names
@@ -13,6 +14,7 @@ from lowp._cpu.runtime.threads import Team, get_num_threads, set_num_threads
 __all__ = [
     "Filters",
     "LateProduct",
+    "PreparedBlocks",
     "PreparedProduct",
     "Team",
     "choose_kernel",

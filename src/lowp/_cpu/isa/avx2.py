@@ -7,7 +7,7 @@ from lowp._cpu.llvm.ir import I8, I16, Value
 
 
 class Avx2(X86):
-    features: tuple[str, ...] = ("avx2", "fma")
+    features: tuple[str, ...] = ("avx2", "fma", "f16c")
     lanes = 8
     a_is_unsigned = False
 

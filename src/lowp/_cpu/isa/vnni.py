@@ -7,7 +7,7 @@ from lowp._cpu.llvm.ir import I32, Value
 
 
 class AvxVnni(X86):
-    features: tuple[str, ...] = ("avx2", "fma", "avxvnni")
+    features: tuple[str, ...] = ("avx2", "fma", "f16c", "avxvnni")
     lanes = 8
     dots_bytes = True
 

@@ -1,0 +1,121 @@
+"""The exact integer sum of a segment, by the cheapest means that an instruction set has for codes of a given size."""
+
+from __future__ import annotations
+
+from lowp._cpu.isa.arm import Neon, instruction, widening_instruction
+from lowp._cpu.isa.avx2 import Avx2
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.llvm.ir import I8, I16, I32, Value
+from lowp._cpu.ops.block_product.panels import Format
+from lowp._spec.blocks import LARGEST_X
+from lowp._spec.checks import INT16
+
+
+class Sum:
+    """One vector of sums, on a dot product of unsigned codes. `start` is the address of their first value."""
+
+    def __init__(self, isa: Isa, form: Format, start: Value) -> None:
+        self.isa, self.form, self._start = isa, form, start
+        self._total: Value | None = None
+
+    @property
+    def wide(self) -> Value:
+        return self._start.load(I32).splat(self.isa.lanes) if self._total is None else self._total
+
+    @wide.setter
+    def wide(self, value: Value) -> None:
+        self._total = value
+
+    def add(self, codes: Value, x: Value) -> None:
+        self.wide = self.isa.dot_quads(self.wide, codes, x)
+
+    def finish(self) -> Value:
+        return self.wide
+
+
+class _ByLane(Sum):
+    """sdot, which takes x as a lane of a vector."""
+
+    def add(self, codes: Value, x: Value) -> None:
+        self.wide = self.isa.dot_quads(self.wide, x, codes)
+
+
+class _Narrow(Sum):
+    """Adds in 16 bits for as long as no sum can overflow, and only then widens."""
+
+    products_per_lane = 1
+    _pending: tuple[Value, ...] = ()
+    _count = 0
+
+    def multiply(self, codes: Value, x: Value) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+    def widen(self, *narrow: Value) -> Value:
+        raise NotImplementedError
+
+    def add(self, codes: Value, x: Value) -> None:
+        products, largest = self.multiply(codes, x), min(2**self.form.value_bits - 1, 128)
+        if self._pending:
+            products = tuple(self.keep(old + new) for old, new in zip(self._pending, products, strict=True))
+        self._pending, self._count = products, self._count + 1
+        if (self._count + 1) * self.products_per_lane * largest * LARGEST_X > INT16[1]:
+            self.finish()
+
+    def keep(self, narrow: Value) -> Value:
+        return narrow
+
+    def finish(self) -> Value:
+        if self._pending:
+            self.wide, self._pending, self._count = self.widen(*self._pending), (), 0
+        return self.wide
+
+
+class _Pairs(_Narrow):
+    """vpmaddubsw. A signed code gives its sign to x, which is never -128."""
+
+    isa: Avx2
+    products_per_lane = 2
+
+    def multiply(self, codes: Value, x: Value) -> tuple[Value, ...]:
+        if self.form.is_signed(self.isa):
+            if self.isa.lanes == 8 and "avx2" in self.isa.features:
+                x = x.code.call("llvm.x86.avx2.psign.b", x.type, x, codes)
+            else:
+                x = (codes < 0).select(-x, x)
+            codes = codes.max(-codes)
+        return (self.isa.byte_pairs(codes, x),)
+
+    def keep(self, narrow: Value) -> Value:
+        return self.isa.in_order(narrow)
+
+    def widen(self, *narrow: Value) -> Value:
+        (pairs,) = narrow
+        return self.isa.in_order(self.isa.dot_pairs(self.wide, pairs, pairs.code.value(1, pairs.type)))
+
+
+class _Long(_Narrow):
+    """smlal, on each half of a vector."""
+
+    def multiply(self, codes: Value, x: Value) -> tuple[Value, ...]:
+        return tuple(instruction("smull", I16 * 8, *halves) for halves in zip(codes.split(8), x.split(8), strict=True))
+
+    def keep(self, narrow: Value) -> Value:
+        return narrow.code.assembly("", "=w,0", narrow.type, narrow)  # or LLVM regroups the adds, and spills
+
+    def widen(self, *narrow: Value) -> Value:
+        vector = I32 * self.isa.lanes
+        return self.wide + instruction("addp", vector, *(widening_instruction("saddlp", vector, x) for x in narrow))
+
+
+def new_sum(isa: Isa, form: Format, start: Value) -> Sum:
+    if isinstance(isa, Neon):
+        return (_ByLane if isa.dots_bytes else _Long)(isa, form, start)
+    return (_Pairs if isinstance(isa, Avx2) else Sum)(isa, form, start)
+
+
+def broadcast_quad(isa: Isa, codes: Value, quad: int) -> Value:
+    """Four of a run's `codes`, in every lane."""
+    if isinstance(isa, Neon) and isa.dots_bytes:
+        vector = (codes + quad // isa.lanes * isa.vector_bytes).load(I32 * isa.lanes)
+        return vector.shuffle([quad % isa.lanes] * isa.lanes).view(I8)
+    return (codes + I32.size * quad).load(I32).splat(isa.lanes).view(I8)

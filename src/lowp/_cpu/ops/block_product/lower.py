@@ -1,0 +1,108 @@
+"""Plans a product with block weights. Every constant here is a guess."""
+
+from __future__ import annotations
+
+from lowp._cpu.llvm.ir import F32
+from lowp._cpu.ops.block_product.driver import BlockProduct, BlockTask, TileOfHeight, block_driver
+from lowp._cpu.ops.block_product.panels import Panels, tile_shape
+from lowp._cpu.ops.block_product.rounding import RUNS_AT_ONCE, RoundedRun, Rounding, RoundingTask, round_rows
+from lowp._cpu.ops.block_product.tile import block_tile, block_unpacker
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, threads_for
+from lowp._cpu.ops.epilogue import matrix
+from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Number, Scratch, Temporary
+from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.blocks import RUN
+
+LEAST_TILES_TO_UNPACK = 5  # fewer tiles of rows each unpack the codes for themselves
+SLICE_BYTES = 24 << 10  # of a panel, which stay in the level 1 cache while tiles of rows pass
+ROWS_SHARE_OF_L2 = 2  # a task's rounded rows take at most this fraction
+MOST_TASK_ROWS = 256
+TASKS_PER_THREAD = 4  # so that a thread that starts late leaves its last ones to the others
+_CYCLES_TO_ROUND_RUN = 12
+_CYCLES_PER_STRIP_RUN, _CYCLES_TO_FETCH_STRIP_RUN = 5, 5  # for each row, and once for all rows
+
+
+def lower(panels: Panels, machine: Machine, x: Array, out: Array, rows: Number | None = None) -> list[Dispatch]:
+    """`x` and `out` are matrices with contiguous rows. With `rows`, a call says how many of those there are."""
+    m = x.layout.shape[0]
+    if not (m and panels.count):
+        return []
+    row_bytes = round_up(panels.runs, RUNS_AT_ONCE) * RoundedRun.size(panels.format.segment)
+    rounded = Temporary(m * row_bytes)
+    return [
+        _rounding(panels, machine, x, rows, rounded, row_bytes),
+        _product(panels, machine, out, rows, rounded, row_bytes),
+    ]
+
+
+def _rounding(
+    panels: Panels, machine: Machine, x: Array, rows: Number | None, rounded: Temporary, row_bytes: int
+) -> Dispatch:
+    isa, (m, k), size = panels.isa, x.layout.shape, x.layout.dtype.itemsize
+    row_cycles = max(panels.runs, 1) * _CYCLES_TO_ROUND_RUN
+    threads = threads_for(m * row_cycles, machine.threads)
+    task_rows = even_part(m, CYCLES_PER_TASK // row_cycles, tile_shape(isa).rows, threads)
+    job = Rounding(
+        x=matrix(isa, x.start, x.layout.strides[0], size),
+        m=rows or m,
+        k=k,
+        task_rows=task_rows,
+        lowest=panels.lowest,
+        rounded=rounded,
+        row_bytes=row_bytes,
+        ragged=Scratch(RUNS_AT_ONCE * RUN * size),
+    )
+    code, tasks = Code(round_rows, isa, (size, panels.format.segment)), parts(m, task_rows)
+    return Dispatch(code, RoundingTask, job, tasks, min(threads, tasks), m * row_cycles)
+
+
+def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
+    (tile_rows, strips), n = tile_shape(panels.isa), panels.shape[1]
+    panel_cycles = max(panels.runs, 1) * strips * (m * _CYCLES_PER_STRIP_RUN + _CYCLES_TO_FETCH_STRIP_RUN)
+    cycles = panels.count * panel_cycles
+    threads = threads_for(cycles, machine.threads)
+    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
+    most_rows = min(machine.l2_bytes // ROWS_SHARE_OF_L2 // max(row_bytes, 1), MOST_TASK_ROWS)
+    rows = even_part(m, most_rows, tile_rows, multiple=threads if panels.count < wanted else 1)
+    row_blocks = parts(m, rows)
+    most_panels = min(CYCLES_PER_TASK * row_blocks // panel_cycles, parts(panels.count * row_blocks, wanted))
+    columns = even_part(panels.count, most_panels) * panels.columns
+    return Blocks(1, m, n, rows, columns, cycles, threads, row_unit=tile_rows)
+
+
+def _product(
+    panels: Panels, machine: Machine, out: Array, rows: Number | None, rounded: Temporary, row_bytes: int
+) -> Dispatch:
+    isa, m, tile_rows = panels.isa, out.layout.shape[0], tile_shape(panels.isa).rows
+    blocks = _blocks(panels, machine, m, row_bytes)
+    tiles = blocks.rows // tile_rows
+    unpacks = panels.format.bits < 8 and tiles >= LEAST_TILES_TO_UNPACK
+    form = panels.format.unpacked() if unpacks else panels.format
+    group_bytes = panels.columns * panels.group_runs * form.run_bytes
+    slice_groups = even_part(panels.groups, SLICE_BYTES // group_bytes if tiles > 1 else panels.groups)
+    counts = range(rows.low if rows else m, m + 1)[:tile_rows]
+    heights = {count % tile_rows for count in counts} | {tile_rows if m >= tile_rows else 0}
+    job = BlockProduct(
+        grid=blocks.grid(Axis, [], rows),
+        rounded=rounded,
+        row_bytes=row_bytes,
+        run_bytes=RoundedRun.size(form.segment),
+        weights=Constant(panels.data),
+        panel_stride=panels.groups * panels.group_stride,
+        runs=panels.runs,
+        group_runs=panels.group_runs,
+        slice_runs=slice_groups * panels.group_runs,
+        slice_stride=slice_groups * panels.group_stride,
+        table=None if panels.table is None else Constant(panels.table),
+        bias=Constant(panels.bias),
+        tiles=[
+            TileOfHeight(tile=Code(block_tile, isa, (form, height, not unpacks)) if height in heights else None)
+            for height in range(1, tile_rows + 1)
+        ],
+        unpack=Code(block_unpacker, isa, (panels.format,)) if unpacks else None,
+        unpacked=Scratch(slice_groups * group_bytes) if unpacks else None,
+        totals=Scratch(F32.size * panels.columns * min(blocks.rows, m)),
+        out=out.start,
+        out_stride=out.layout.strides[0],
+    )
+    return Dispatch(Code(block_driver, isa), BlockTask, job, blocks.tasks, blocks.threads, blocks.cycles)

@@ -1,0 +1,117 @@
+"""Generated code's walk down a panel, and its view of each run there: a byte for each code, and float32 scales."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+
+from lowp._cpu.isa.arm import Neon
+from lowp._cpu.isa.base import Isa, look_up_each
+from lowp._cpu.llvm.ir import F32, I8, I16, I32, Value, concatenate
+from lowp._cpu.llvm.records import Integer, Pointer, Signature
+from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
+from lowp._cpu.ops.product.floats import _load_floats
+from lowp._cpu.sizes import CACHE_LINE
+from lowp._spec.blocks import QUAD, Field, fields
+
+PREFETCH_BYTES = 4096  # a guess
+
+
+class OnPanel(Signature):
+    """Works down `runs` of a panel, from the start of a group."""
+
+    weights: Pointer
+    runs: Integer
+    group_runs: Integer
+    table: Pointer
+
+
+def load_floats(isa: Isa, source: Value, size: int) -> Value:
+    """A vector of float32, from floats of `size` bytes."""
+    if size == 2 and {"f16c", "avx512f", "neon"}.intersection(isa.features):
+        halves = f"<{isa.lanes} x half>"  # which is no `Type`, since nothing computes in it
+        loaded = source.code.emit(I16 * isa.lanes, f"load {halves}, {source.typed}, align 1")
+        return source.code.emit(F32 * isa.lanes, f"fpext {halves} {loaded.text} to {(F32 * isa.lanes).text}")
+    return _load_floats(source, isa.lanes, size)
+
+
+def _look_up(isa: Isa, table: Value, indices: Value) -> Value:
+    """Each byte's entry in a table of sixteen."""
+    shuffles = {
+        ("avx512bw", 16): "llvm.x86.avx512.pshuf.b.512",
+        ("avx2", 8): "llvm.x86.avx2.pshuf.b",
+        ("neon", 4): "llvm.aarch64.neon.tbl1.v16i8",
+    }
+    for feature in isa.features:
+        if name := shuffles.get((feature, isa.lanes)):
+            entries = concatenate([table.load(I8 * 16, constant=True)] * (isa.vector_bytes // 16))
+            return table.code.call(name, indices.type, entries, indices)
+    return look_up_each(table, indices, I8)
+
+
+class Run:
+    """One run of a panel. `group_terms[term][strip]` are the scales and offsets of its group, if it has any."""
+
+    def __init__(self, isa: Isa, form: Format, start: Value, group_terms: list[list[Value]], table: Value) -> None:
+        self._isa, self._form, self._start, self._group_terms, self._table = isa, form, start, group_terms, table
+        self._columns = panel_columns(isa)
+
+    def prefetch(self) -> None:
+        for line in range(0, self._columns * self._form.run_bytes, CACHE_LINE):
+            (self._start + (PREFETCH_BYTES + line)).prefetch()
+
+    def forget(self) -> None:
+        """Makes later reads load their words again. Keeping them would take registers from the sums."""
+        self._start = self._start.opaque()
+
+    def word(self, index: int, strip: int) -> Value:
+        at = self._columns * (self._form.codes_at + QUAD * index) + strip * self._isa.vector_bytes
+        return (self._start + at).load(I8 * self._isa.vector_bytes)
+
+    def codes(self, quad: int, strip: int) -> Value:
+        """Four neighbouring codes in each lane."""
+        stored = reduce(operator.or_, [self._field(field, strip) for field in fields(self._form.bits, quad)])
+        return _look_up(self._isa, self._table, stored) if self._form.has_table else stored
+
+    def _field(self, field: Field, strip: int) -> Value:
+        word, down = self.word(field.word, strip), field.shift - field.place
+        if field.width == 8:
+            return word
+        # x86 cannot shift bytes. What a wider shift brings in from a neighbour is masked off.
+        element, repeat = (I8, 1) if isinstance(self._isa, Neon) else (I32, 0x01010101)
+        lanes = word.view(element)
+        moved = lanes.shift_in_zeros(down) if down >= 0 else lanes << -down
+        return (moved & ((2**field.width - 1) << field.place) * repeat).view(I8)
+
+    def terms(self, segment: int, strip: int) -> list[Value]:
+        """The scales, and any offsets."""
+        form, lanes, size = self._form, self._isa.lanes, self._form.segment_bytes
+        if not size:
+            return [term[strip] for term in self._group_terms]
+        items = range(segment * form.terms, (segment + 1) * form.terms)
+        places = [self._start + size * (item * self._columns + strip * lanes) for item in items]
+        if not form.group_bytes:
+            return [load_floats(self._isa, place, size) for place in places]
+        multipliers = [place.load(I8 * lanes).to(I32).to(F32) for place in places]
+        return [term[strip] * multiplier for term, multiplier in zip(self._group_terms, multipliers, strict=True)]
+
+
+@contextmanager
+def each_run(isa: Isa, form: Format, panel: OnPanel) -> Iterator[Run]:
+    """A loop over the runs."""
+    code, columns, place = panel.code, panel_columns(isa), panel.code.variable(panel.weights)
+    if not form.group_bytes:
+        with code.loop(0, panel.runs):
+            yield Run(isa, form, place.get(), [], panel.table)
+            place.set(place + columns * form.run_bytes)
+        return
+    with code.loop(0, panel.runs, panel.group_runs) as first:
+        starts = [place + term * columns * form.group_bytes for term in range(form.terms)]
+        strips = [strip * isa.lanes * form.group_bytes for strip in range(tile_shape(isa).strips)]
+        group_terms = [[load_floats(isa, start + at, form.group_bytes) for at in strips] for start in starts]
+        place.set(place + columns * form.header_bytes)
+        with code.loop(0, (panel.runs - first).min(panel.group_runs)):
+            yield Run(isa, form, place.get(), group_terms, panel.table)
+            place.set(place + columns * form.run_bytes)

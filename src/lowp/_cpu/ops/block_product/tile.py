@@ -1,0 +1,105 @@
+"""The tile, which adds some rows times a panel to their totals; and the unpacker, which spares tiles a shared step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.isa.vnni import AvxVnni
+from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
+from lowp._cpu.llvm.records import Pointer
+from lowp._cpu.ops.block_product.dots import Sum, broadcast_quad, new_sum
+from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
+from lowp._cpu.ops.block_product.reading import OnPanel, Run, each_run
+from lowp._cpu.ops.block_product.rounding import RoundedRun
+from lowp._spec.blocks import QUAD, RUN
+
+_MOST_ROWS_TO_SHIFT_SUMS = 2  # past this, one shift of the codes for all rows costs no more
+_SPARE_REGISTERS = 8  # beside the sums and totals; a guess
+_NIBBLE, _HIGH_NIBBLES = 4, 0xF0F0F0F0
+
+
+class Tile(OnPanel):
+    x: Pointer
+    totals: Pointer  # float32 rows, as wide as the panel
+
+
+class Unpack(OnPanel):
+    target: Pointer
+
+
+def _add_quad(isa: Isa, sums: list[list[Sum]], x: Sequence[RoundedRun], quad: int, codes: Sequence[Value]) -> None:
+    for row, row_sums in zip(x, sums, strict=True):
+        activations = broadcast_quad(isa, row.codes, quad)
+        for total, strip in zip(row_sums, codes, strict=True):
+            total.add(strip, activations)
+
+
+def _segment_sums(isa: Isa, form: Format, run: Run, x: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
+    """Each row's sums, for each strip."""
+    strips, count = range(tile_shape(isa).strips), form.segment // QUAD
+    sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in x]
+    quads = range(segment * count, (segment + 1) * count)
+    are_nibbles = (form.bits, form.has_table, form.segment) == (_NIBBLE, False, RUN)
+    if are_nibbles and isinstance(isa, AvxVnni) and len(x) <= _MOST_ROWS_TO_SHIFT_SUMS:
+        # High nibbles are multiplied where they lie, so their sums are 16 times too large until one shift.
+        quads, high_quads = quads[: count // 2], quads[count // 2 :]
+        for total in (total for row in sums for total in row):
+            total.wide <<= _NIBBLE
+        for word, quad in enumerate(high_quads):
+            _add_quad(isa, sums, x, quad, [(run.word(word, strip).view(I32) & _HIGH_NIBBLES).view(I8) for strip in strips])
+        for total in (total for row in sums for total in row):
+            total.wide >>= _NIBBLE
+    for quad in quads:
+        if form.bits < 8 and (len(x) > 1 or isa.registers < 32):
+            run.forget()
+        _add_quad(isa, sums, x, quad, [run.codes(quad, strip) for strip in strips])
+    return sums
+
+
+def block_tile(module: Module, isa: Isa, form: Format, height: int, prefetches: bool) -> None:
+    tile = Tile.define(module)
+    code, strips, vector = tile.code, tile_shape(isa).strips, F32 * isa.lanes
+    count = height * strips
+    in_registers = 2 * count + _SPARE_REGISTERS <= isa.registers
+    totals = code.stack(count * vector.size) if in_registers else tile.totals  # LLVM gives a stack slot a register
+
+    def copy_totals(target: Value, source: Value) -> None:
+        for offset in range(0, count * vector.size, vector.size) if in_registers else ():
+            (target + offset).store((source + offset).load(vector))
+
+    copy_totals(totals, tile.totals)
+    rounded, run_bytes = code.variable(tile.x), RoundedRun.size(form.segment)
+    with each_run(isa, form, tile) as run:
+        if prefetches:
+            run.prefetch()
+        x = [RoundedRun(rounded + row * run_bytes) for row in range(height)]
+        for segment in range(form.segments):
+            sums = _segment_sums(isa, form, run, x, segment)
+            for strip in range(strips):
+                scale, *offset = run.terms(segment, strip)
+                for index, row in enumerate(x):
+                    place = totals + (index * strips + strip) * vector.size
+                    scaled = sums[index][strip].finish().to(F32) * scale
+                    total = isa.fma(scaled, row.step.load(F32).splat(isa.lanes), place.load(vector))
+                    if offset:
+                        total = isa.fma(offset[0], row.total(segment).load(F32).splat(isa.lanes), total)
+                    place.store(total)
+        rounded.set(rounded + height * run_bytes)
+    copy_totals(tile.totals, totals)
+
+
+def block_unpacker(module: Module, isa: Isa, form: Format) -> None:
+    """Writes the runs in the format `form.unpacked()`."""
+    unpack = Unpack.define(module)
+    target, strips = unpack.code.variable(unpack.target), range(tile_shape(isa).strips)
+    with each_run(isa, form, unpack) as run:
+        run.prefetch()
+        terms = [zip(*[run.terms(part, strip) for strip in strips], strict=True) for part in range(form.segments)]
+        for index, vector in enumerate(vector for part in terms for term in part for vector in term):
+            (target + index * isa.vector_bytes).store(vector)
+        codes = target + panel_columns(isa) * form.unpacked().codes_at
+        for quad in range(RUN // QUAD):
+            for strip in strips:
+                (codes + (quad * len(strips) + strip) * isa.vector_bytes).store(run.codes(quad, strip))
+        target.set(target + panel_columns(isa) * form.unpacked().run_bytes)
