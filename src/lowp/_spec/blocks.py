@@ -42,7 +42,7 @@ def fields(bits: int, quad: int) -> Iterator[Field]:
 def pack_codes(stored: np.ndarray, bits: int) -> np.ndarray:
     """From uint8 (N, K), each below `2**bits`, to uint8 (N, runs, 4 * bits)."""
     (n, k), runs = stored.shape, -(-stored.shape[1] // RUN)
-    whole = np.pad(stored, [(0, 0), (0, -k % RUN)]) if k % RUN else np.ascontiguousarray(stored)
+    whole = np.ascontiguousarray(np.pad(stored, [(0, 0), (0, -k % RUN)]) if k % RUN else stored)
     quads, words = whole.view("<u4").reshape(n, runs, RUN // QUAD), np.zeros((n, runs, bits), "<u4")
     for quad in range(RUN // QUAD):
         for word, shift, width, place in fields(bits, quad):

@@ -5,10 +5,15 @@ from __future__ import annotations
 from lowp._cpu.isa.arm import Neon, instruction, widening_instruction
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa
-from lowp._cpu.llvm.ir import I8, I16, I32, Value
+from lowp._cpu.llvm.ir import BOOL, I8, I16, I32, Value
 from lowp._cpu.ops.block_product.panels import Format
 from lowp._spec.blocks import LARGEST_X
 from lowp._spec.checks import INT16
+
+
+def _in_order_on_arm(sums: Value) -> Value:
+    """Keeps LLVM from regrouping the work around `sums`, which takes more registers than there are."""
+    return sums.code.assembly("", "=w,0", sums.type, sums)
 
 
 class Sum:
@@ -37,7 +42,7 @@ class _ByLane(Sum):
     """sdot, which takes x as a lane of a vector."""
 
     def add(self, codes: Value, x: Value) -> None:
-        self.wide = self.isa.dot_quads(self.wide, x, codes)
+        self.wide = _in_order_on_arm(self.isa.dot_quads(self.wide, x, codes))
 
 
 class _Narrow(Sum):
@@ -82,7 +87,7 @@ class _Pairs(_Narrow):
                 x = x.code.call("llvm.x86.avx2.psign.b", x.type, x, codes)
             else:
                 x = (codes < 0).select(-x, x)
-            codes = codes.max(-codes)
+            codes = codes.code.call(f"llvm.abs.{codes.type.suffix}", codes.type, codes, codes.code.value(0, BOOL))
         return (self.isa.byte_pairs(codes, x),)
 
     def keep(self, narrow: Value) -> Value:
@@ -100,11 +105,12 @@ class _Long(_Narrow):
         return tuple(instruction("smull", I16 * 8, *halves) for halves in zip(codes.split(8), x.split(8), strict=True))
 
     def keep(self, narrow: Value) -> Value:
-        return narrow.code.assembly("", "=w,0", narrow.type, narrow)  # or LLVM regroups the adds, and spills
+        return _in_order_on_arm(narrow)
 
     def widen(self, *narrow: Value) -> Value:
         vector = I32 * self.isa.lanes
-        return self.wide + instruction("addp", vector, *(widening_instruction("saddlp", vector, x) for x in narrow))
+        pairs = [widening_instruction("saddlp", vector, half) for half in narrow]
+        return _in_order_on_arm(self.wide + instruction("addp", vector, *pairs))
 
 
 def new_sum(isa: Isa, form: Format, start: Value) -> Sum:
@@ -113,9 +119,18 @@ def new_sum(isa: Isa, form: Format, start: Value) -> Sum:
     return (_Pairs if isinstance(isa, Avx2) else Sum)(isa, form, start)
 
 
-def broadcast_quad(isa: Isa, codes: Value, quad: int) -> Value:
-    """Four of a run's `codes`, in every lane."""
-    if isinstance(isa, Neon) and isa.dots_bytes:
-        vector = (codes + quad // isa.lanes * isa.vector_bytes).load(I32 * isa.lanes)
-        return vector.shuffle([quad % isa.lanes] * isa.lanes).view(I8)
-    return (codes + I32.size * quad).load(I32).splat(isa.lanes).view(I8)
+class Quads:
+    """One row's codes for a run: `quads[i]` has four of them in every lane."""
+
+    def __init__(self, isa: Isa, codes: Value) -> None:
+        self._isa, self._codes = isa, codes
+        self._vectors: dict[int, Value] = {}
+
+    def __getitem__(self, quad: int) -> Value:
+        isa = self._isa
+        if not (isinstance(isa, Neon) and isa.dots_bytes):
+            return (self._codes + I32.size * quad).load(I32).splat(isa.lanes).view(I8)
+        index, lane = divmod(quad, isa.lanes)
+        if index not in self._vectors:
+            self._vectors[index] = (self._codes + index * isa.vector_bytes).load(I32 * isa.lanes)
+        return self._vectors[index].shuffle([lane] * isa.lanes).view(I8)

@@ -17,6 +17,7 @@ from lowp._cpu.sizes import CACHE_LINE
 from lowp._spec.blocks import QUAD, Field, fields
 
 PREFETCH_BYTES = 4096  # a guess
+SCALE, OFFSET = range(2)  # the terms
 
 
 class OnPanel(Signature):
@@ -85,17 +86,14 @@ class Run:
         moved = lanes.shift_in_zeros(down) if down >= 0 else lanes << -down
         return (moved & ((2**field.width - 1) << field.place) * repeat).view(I8)
 
-    def terms(self, segment: int, strip: int) -> list[Value]:
-        """The scales, and any offsets."""
+    def term(self, term: int, segment: int, strip: int) -> Value:
         form, lanes, size = self._form, self._isa.lanes, self._form.segment_bytes
         if not size:
-            return [term[strip] for term in self._group_terms]
-        items = range(segment * form.terms, (segment + 1) * form.terms)
-        places = [self._start + size * (item * self._columns + strip * lanes) for item in items]
+            return self._group_terms[term][strip]
+        place = self._start + size * ((segment * form.terms + term) * self._columns + strip * lanes)
         if not form.group_bytes:
-            return [load_floats(self._isa, place, size) for place in places]
-        multipliers = [place.load(I8 * lanes).to(I32).to(F32) for place in places]
-        return [term[strip] * multiplier for term, multiplier in zip(self._group_terms, multipliers, strict=True)]
+            return load_floats(self._isa, place, size)
+        return self._group_terms[term][strip] * place.load(I8 * lanes).to(I32).to(F32)
 
 
 @contextmanager

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.isa.vnni import AvxVnni
 from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Pointer
-from lowp._cpu.ops.block_product.dots import Sum, broadcast_quad, new_sum
+from lowp._cpu.ops.block_product.dots import Quads, Sum, new_sum
 from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
-from lowp._cpu.ops.block_product.reading import OnPanel, Run, each_run
+from lowp._cpu.ops.block_product.reading import OFFSET, SCALE, OnPanel, Run, each_run
 from lowp._cpu.ops.block_product.rounding import RoundedRun
 from lowp._spec.blocks import QUAD, RUN
 
@@ -28,33 +29,49 @@ class Unpack(OnPanel):
     target: Pointer
 
 
-def _add_quad(isa: Isa, sums: list[list[Sum]], x: Sequence[RoundedRun], quad: int, codes: Sequence[Value]) -> None:
+def _add_quad(sums: list[list[Sum]], x: Sequence[Quads], quad: int, codes: Sequence[Value]) -> None:
     for row, row_sums in zip(x, sums, strict=True):
-        activations = broadcast_quad(isa, row.codes, quad)
+        activations = row[quad]
         for total, strip in zip(row_sums, codes, strict=True):
             total.add(strip, activations)
 
 
-def _segment_sums(isa: Isa, form: Format, run: Run, x: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
+def _segment_sums(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
     """Each row's sums, for each strip."""
-    strips, count = range(tile_shape(isa).strips), form.segment // QUAD
-    sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in x]
+    strips, count, x = range(tile_shape(isa).strips), form.segment // QUAD, [Quads(isa, row.codes) for row in rows]
+    sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in rows]
     quads = range(segment * count, (segment + 1) * count)
     are_nibbles = (form.bits, form.has_table, form.segment) == (_NIBBLE, False, RUN)
-    if are_nibbles and isinstance(isa, AvxVnni) and len(x) <= _MOST_ROWS_TO_SHIFT_SUMS:
+    if are_nibbles and isinstance(isa, AvxVnni) and len(rows) <= _MOST_ROWS_TO_SHIFT_SUMS:
         # High nibbles are multiplied where they lie, so their sums are 16 times too large until one shift.
         quads, high_quads = quads[: count // 2], quads[count // 2 :]
-        for total in (total for row in sums for total in row):
+        for total in itertools.chain(*sums):
             total.wide <<= _NIBBLE
         for word, quad in enumerate(high_quads):
-            _add_quad(isa, sums, x, quad, [(run.word(word, strip).view(I32) & _HIGH_NIBBLES).view(I8) for strip in strips])
-        for total in (total for row in sums for total in row):
+            _add_quad(sums, x, quad, [(run.word(word, strip).view(I32) & _HIGH_NIBBLES).view(I8) for strip in strips])
+        for total in itertools.chain(*sums):
             total.wide >>= _NIBBLE
     for quad in quads:
-        if form.bits < 8 and (len(x) > 1 or isa.registers < 32):
+        if len(rows) > 1 or isa.registers < 32:
             run.forget()
-        _add_quad(isa, sums, x, quad, [run.codes(quad, strip) for strip in strips])
+        _add_quad(sums, x, quad, [run.codes(quad, strip) for strip in strips])
     return sums
+
+
+def _add_segment(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], segment: int, totals: Value) -> None:
+    """The float steps that docs/blocks.md promises."""
+    sums, strips = _segment_sums(isa, form, run, rows, segment), range(tile_shape(isa).strips)
+    scaled = []
+    for strip in strips:
+        scale = run.term(SCALE, segment, strip)
+        scaled.append([row[strip].finish().to(F32) * scale for row in sums])
+    offsets = [run.term(OFFSET, segment, strip) for strip in strips if form.has_offsets]
+    for index, row in enumerate(rows):
+        step, x_total = (place.load(F32).splat(isa.lanes) for place in (row.step, row.total(segment)))
+        for strip in strips:
+            place = totals + (index * len(strips) + strip) * isa.vector_bytes
+            total = isa.fma(scaled[strip][index], step, place.load(step.type))
+            place.store(isa.fma(offsets[strip], x_total, total) if offsets else total)
 
 
 def block_tile(module: Module, isa: Isa, form: Format, height: int, prefetches: bool) -> None:
@@ -75,16 +92,7 @@ def block_tile(module: Module, isa: Isa, form: Format, height: int, prefetches: 
             run.prefetch()
         x = [RoundedRun(rounded + row * run_bytes) for row in range(height)]
         for segment in range(form.segments):
-            sums = _segment_sums(isa, form, run, x, segment)
-            for strip in range(strips):
-                scale, *offset = run.terms(segment, strip)
-                for index, row in enumerate(x):
-                    place = totals + (index * strips + strip) * vector.size
-                    scaled = sums[index][strip].finish().to(F32) * scale
-                    total = isa.fma(scaled, row.step.load(F32).splat(isa.lanes), place.load(vector))
-                    if offset:
-                        total = isa.fma(offset[0], row.total(segment).load(F32).splat(isa.lanes), total)
-                    place.store(total)
+            _add_segment(isa, form, run, x, segment, totals)
         rounded.set(rounded + height * run_bytes)
     copy_totals(tile.totals, totals)
 
@@ -95,9 +103,8 @@ def block_unpacker(module: Module, isa: Isa, form: Format) -> None:
     target, strips = unpack.code.variable(unpack.target), range(tile_shape(isa).strips)
     with each_run(isa, form, unpack) as run:
         run.prefetch()
-        terms = [zip(*[run.terms(part, strip) for strip in strips], strict=True) for part in range(form.segments)]
-        for index, vector in enumerate(vector for part in terms for term in part for vector in term):
-            (target + index * isa.vector_bytes).store(vector)
+        for index, (part, term, strip) in enumerate(itertools.product(range(form.segments), range(form.terms), strips)):
+            (target + index * isa.vector_bytes).store(run.term(term, part, strip))
         codes = target + panel_columns(isa) * form.unpacked().codes_at
         for quad in range(RUN // QUAD):
             for strip in strips:
