@@ -1,5 +1,6 @@
 """Random problems of each kind, run on lowp and compared with the oracle. Each takes a `Draw`."""
 
+import block_problems
 import numpy as np
 import oracle
 from draws import JUNK, with_strides
@@ -187,4 +188,4 @@ def dense(draw, sizes=None):
     oracle.assert_same(lowp.Dense(w, bias)(x), oracle.dense(x, w, bias))
 
 
-KINDS = (product, many_small, by_vectors, steps, convolution, winograd, depthwise, dense)
+KINDS = (product, many_small, by_vectors, steps, convolution, winograd, depthwise, dense, block_problems.block_dense)
