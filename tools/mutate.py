@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "src" / "lowp"
 _STAGES, _RANDOM = "tests/core/test_stages.py", "tests/core/test_random_problems.py"
 _OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pages.py"
+_PROGRAMS, _WINOGRAD = "tests/core/test_programs.py", "tests/core/test_winograd.py"
+_ON_ARM = "tests/emulated/guest.py::test_packed_weights_unpack_for_pickling"
 _TESTS_FAILED = 1  # pytest's exit status
 
 
@@ -34,13 +36,15 @@ def _in(file: str, tests: str, changes: dict[str, tuple[str, str]]) -> list[Muta
 
 MUTATIONS = [
     *_in(
-        "_cpu/codegen/stage.py",
+        "_cpu/ops/stage.py",
         _STAGES,
         {
             "double rounding: ties up": ("high + ((high & away) >> 31)", "high"),
-            "double_up rounding: ties away": ("-shift & -self.job.ties_away.to(I32)", "-shift"),
+            "double_up rounding: ties away": ("-shift & -self.parcel.ties_away.to(I32)", "-shift"),
             "single rounding: ties down": ("((product >> shift) + 1) >> 1", "(((product - 1) >> shift) + 1) >> 1"),
-            "floor rounding: to nearest": ("((1 << shift) >> 1) & -self.job.ties_away", "(1 << shift) >> 1"),
+            "q15 rounding: truncates": ('"shift", offset).to(I64)) + 1) >> 1', '"shift", offset).to(I64))) >> 1'),
+            "far zero point: added in 16 bits": (" and not self.kind.far_zero_point", ""),
+            "floor rounding: to nearest": ("((1 << shift) >> 1) & -self.parcel.ties_away", "(1 << shift) >> 1"),
             "nearest rounding: ties up": (" + ((product & -half) >> 63)", ""),
             "away rounding: truncates": ("(scaled + scaled).to(I32) - scaled.to(I32)", "scaled.to(I32)"),
             "dequantize: rounds a sum twice": ("sums.to(F32) * scale +", "sums.to(F64).to(F32) * scale +"),
@@ -61,49 +65,115 @@ MUTATIONS = [
         {"x86 high product: ties down": ("(multiplier >> 32) + 2**30", "(multiplier >> 32) + (2**30 - 1)")},
     ),
     *_in(
-        "_cpu/codegen/folded.py",
+        "_cpu/kernels/folded.py",
         _RANDOM,
         {
             "folded signs: no correction": ("total.set(total + correction)", "total.set(total)"),
             "folded signs: tail mask": (" & last_bytes", ""),
         },
     ),
-    *_in("_cpu/codegen/sums.py", _RANDOM, {"row sum: tail mask": ("< (length - whole)", "<= (length - whole)")}),
-    *_in("_cpu/codegen/pack.py", _GUARDS, {"packing: reads past a tail": (" & (count == width)", "")}),
+    *_in("_cpu/isa/base.py", _RANDOM, {"row sum: tail mask": ("< (length - whole)", "<= (length - whole)")}),
+    *_in("_cpu/kernels/packing.py", _GUARDS, {"packing: reads past a tail": (" & (count == width)", "")}),
     *_in(
-        "_cpu/codegen/panel.py",
+        "_cpu/ops/product/panel.py",
         _RANDOM,
         {
-            "32 bits: no column sums": ("bias - centred * panel.a_zero(0)", "bias"),
+            "32 bits: no column sums": ("bias - centred * block.a_zero(terms, 0)", "bias"),
             "32 bits: no row sums": ("value - b_zero * row_sum", "value"),
-            "32 bits: no depth term": (" - panel.b_zero(offset, vector.lanes) * job.k.to(I32)", ""),
+            "32 bits: no depth term": (" - block.b_zero(terms, panel.column + offset, width) * terms.k.to(I32)", ""),
             "32 bits: one zero point for all rows": ("value - sums * difference", "value"),
         },
     ),
     *_in(
-        "_cpu/codegen/finish.py",
+        "_cpu/ops/finish.py",
         _RANDOM,
         {
-            "64 bits: no column sums": ("terms - totals.load(I64 * lanes) * a_zero", "terms"),
-            "64 bits: no row sums": ("(worker.row_totals + row * job.row_totals_step).load(I64) - job.k", "-job.k"),
-            "64 bits: no depth term": (" - job.k * a_zero", ""),
+            "64 bits: no column sums": (".load(vector) * self._a_zero", ".load(vector) * 0"),
+            "64 bits: no row sums": ("set(total - self._terms.k", "set(0 - self._terms.k"),
+            "64 bits: no depth term": (" - self._terms.k * self._a_zero", ""),
+            "64 bits: padding owes nothing": ("value + whole + above + beside - far - near", "value"),
             "overflow check: tail mask": (" & wanted)", ")"),
         },
     ),
     *_in(
-        "_cpu/convolution.py",
+        "_cpu/convolutions.py",
         _RANDOM,
         {
-            "convolution: pads with 0": ("problem.a_zero_point.low & 0xFF", "0"),
-            "depthwise: no zero point": ("(problem.a_zero_point.low + shift)", "shift"),
+            "convolution: pads with 0": ("0 if zero_is_outside else self._zero", "0"),
+            "depthwise: no zero point": ("self._zero + copy_shift(", "copy_shift("),
+        },
+    ),
+    *_in("_cpu/ops/product/driver.py", _RANDOM, {"int16: high bytes count once": (".to(I64) << 8)", ".to(I64))")}),
+    *_in(
+        "_cpu/ops/winograd/lower.py",
+        _WINOGRAD,
+        {
+            "Winograd: takes sums too high": ("most <= transforms.LIMITS[1]:", "most <= transforms.LIMITS[1] + 255:"),
+            "Winograd: takes sums too low": ("transforms.LIMITS[0] <= least", "transforms.LIMITS[0] - 255 <= least"),
+            "Winograd: weights wrap": ("if not surely_fits and not", "if False and not"),
         },
     ),
     *_in(
-        "_cpu/codegen/finish.py",
+        "_cpu/runtime/pool.py",
+        f"{_PROGRAMS} tests/process/test_float_modes.py",
+        {
+            "pool: leaves before its workers": ("stop_if(state.atomic_load() != _RUNNING)", "stop_if(turns == 0)"),
+            "pool: skips a task": ("set(next=first, end=end)", "set(next=first + 1, end=end)"),
+            "pool: skips the last dispatch": (
+                "stop_if((left == 0)",
+                "stop_if((left <= 1) & (executable.launches > 1) | (left == 0)",
+            ),
+            "pool: keeps a thread's float mode": (
+                "seat.float_mode = float_mode.enter_default(code, self._architecture)\n\n",
+                "seat.set(float_mode=0)\n\n",
+            ),
+        },
+    ),
+    *_in(
+        "_cpu/python/entry.py",
+        f"tests/core/test_repeated_calls.py {_PROGRAMS}",
+        {
+            "entry: takes any strides": ("refuse_if(misplaced & ~is_empty)", "pass"),
+            "entry: takes any dtype": ("to(I64) != expected.type_number", "to(I64) < 0"),
+            "entry: lets out overlap": ("(span.first < out_span.end) &", "(span.first < 0) &"),
+            "entry: takes any number": ("fits & (value >= expected.low) & ", "fits & "),
+        },
+    ),
+    *_in(
+        "_cpu/runtime/memory.py",
+        _PROGRAMS,
+        {"arena: shares too soon": ("first.start < second.stop", "first.start + 1 < second.stop")},
+    ),
+    *_in(
+        "_cpu/kernels/base.py",
+        _GUARDS,
+        {"scratch: no slack after rows": (" * stride + self.isa.vector_bytes", " * stride")},
+    ),
+    *_in(
+        "_cpu/ops/parcels.py",
+        _GUARDS,
+        {"parcels: no padding": ("(count + MOST_COLUMNS_AT_ONCE)", "(count or MOST_COLUMNS_AT_ONCE)")},
+    ),
+    *_in("_cpu/ops/winograd/lower.py", _GUARDS, {"scratch: no spare patch": ("blocks.rows + 1", "blocks.rows - 1")}),
+    *_in(
+        "_cpu/ops/depthwise/lower.py",
+        _GUARDS,
+        {"scratch: no room for a last tile": ("blocks.channels + overrun)", "blocks.channels)")},
+    ),
+    *_in(
+        "_cpu/kernels/neon.py",
+        _ON_ARM,
+        {"sdot: reads the first lane twice": ("row.shuffle([quad] * self.lanes)", "row.shuffle([0] * self.lanes)")},
+    ),
+    *_in(
+        "_cpu/ops/stage.py",
         _OVERFLOW,
         {
-            "overflow check: refuses the largest": ("sums > job.highest_sum", "sums >= job.highest_sum"),
-            "overflow check: refuses the least": ("sums < job.lowest_sum", "sums <= job.lowest_sum"),
+            "overflow check: refuses the largest": (
+                "sums > self.parcel.highest_sum",
+                "sums >= self.parcel.highest_sum",
+            ),
+            "overflow check: refuses the least": ("sums < self.parcel.lowest_sum", "sums <= self.parcel.lowest_sum"),
         },
     ),
     *_in(
@@ -120,6 +190,8 @@ MUTATIONS = [
 def _run_tests(tests: Iterable[str], replaced: dict[str, str]) -> tuple[int, str]:
     """pytest's exit status on a copy of lowp with some files' text `replaced`, and the first test that failed."""
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", "-p", "no:cacheprovider", *tests]
+    if _ON_ARM in command:
+        command = [sys.executable, "tools/emulate", "cortex-a76", *command[1:], "--noconftest"]
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(PACKAGE, Path(folder, "lowp"), ignore=shutil.ignore_patterns("__pycache__"))
         for file, text in replaced.items():
@@ -134,7 +206,9 @@ def _try(mutation: Mutation) -> tuple[bool, str]:
     sound = (PACKAGE / mutation.file).read_text()
     if sound.count(mutation.sound) != 1:
         return False, f"OUT OF DATE: {mutation.file} must hold {mutation.sound!r} once"
-    status, failure = _run_tests([mutation.tests], {mutation.file: sound.replace(mutation.sound, mutation.broken)})
+    status, failure = _run_tests(
+        mutation.tests.split(), {mutation.file: sound.replace(mutation.sound, mutation.broken)}
+    )
     return (True, f"caught by {failure}") if status == _TESTS_FAILED else (False, f"NOT CAUGHT ({failure})")
 
 
@@ -145,10 +219,12 @@ def main() -> int:
     chosen = [mutation for mutation in MUTATIONS if text in mutation.name]
     if not chosen:
         parser.error(f"no mutation's name holds {text!r}")
-    status, failure = _run_tests(["-n", "auto", *{mutation.tests for mutation in chosen}], {})
-    if status:
-        print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
-        return 1
+    tests = {test for mutation in chosen for test in mutation.tests.split()}
+    for group in filter(None, (tests - {_ON_ARM}, tests & {_ON_ARM})):
+        status, failure = _run_tests(group if _ON_ARM in group else ["-n", "auto", *group], {})
+        if status:
+            print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
+            return 1
     missed = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for mutation, (caught, outcome) in zip(chosen, pool.map(_try, chosen), strict=True):
