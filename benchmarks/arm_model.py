@@ -52,7 +52,7 @@ def inner_loop(assembly: str, function: str) -> list[str]:
 def full_tile_loops(micro: Microkernel, core: str) -> dict[str, list[str]]:
     """The full-size tile's loop where it stores plain sums, and where `FixedPoint` is fused into it."""
     target, size = jit.Target(TRIPLE, core), f"{micro.tile_rows}x{micro.tile_columns}"
-    fused = jit.assembly(panels, micro, StageKind("double_rounding", 1), target=target)
+    fused = jit.assembly(panels, micro, StageKind("double_rounding", 1), False, target=target)
     return {
         "plain": inner_loop(jit.assembly(tiles, micro, target=target), f"tile_{size}"),
         "fused": inner_loop(fused, f"fused_{size}"),

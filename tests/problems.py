@@ -45,9 +45,9 @@ def _batch(draw, sizes):
     return tuple(draw.size(3) for _ in range(draw.randint(1, 3))) if not sizes and draw.chance(0.25) else ()
 
 
-def _operands(draw, sizes, batch, eight_bit=False):
+def _operands(draw, sizes, batch):
     m, k, n = sizes
-    a = (draw.operand if eight_bit else draw.activations)((*_some_of(draw, batch), m, k))
+    a = draw.activations((*_some_of(draw, batch), m, k))
     b = draw.operand((*_some_of(draw, batch), k, n))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     row_shapes = (m,), (*_some_of(draw, batch), m, 1), (*batch, 1, 1)
@@ -102,13 +102,14 @@ def by_vectors(draw):
 
 def steps(draw, sizes=None):
     """`row_sums`, `column_sums` and `requantize`, around a raw product from elsewhere."""
-    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), _batch(draw, sizes), eight_bit=True)
+    a, b, terms, acc, stage = _operands(draw, sizes or _sizes(draw), _batch(draw, sizes))
     dtype = draw.choice((np.int32, np.int64))
     sums = {"row_sums": lowp.row_sums(a, dtype=dtype), "column_sums": lowp.column_sums(b, dtype=dtype)}
     oracle.assert_same(sums["row_sums"], a.sum(-1, dtype))
     oracle.assert_same(sums["column_sums"], b.sum(-2, dtype))
     raw = oracle.sums(a, b)
-    raw = raw.astype(draw.choice((np.int32, np.int64, np.uint32 if raw.min(initial=0) >= 0 else np.int32)))
+    if a.itemsize == 1:
+        raw = raw.astype(draw.choice((np.int32, np.int64, np.uint32 if raw.min(initial=0) >= 0 else np.int32)))
     raw, _ = with_strides(raw, draw.strides(raw, may_repeat=False), draw.allocate)
 
     def run(out):

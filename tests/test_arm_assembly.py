@@ -56,7 +56,7 @@ def test_full_tiles_keep_their_sums_in_registers(kernel, core):
     "kind", [("accumulator", 4), ("single_rounding", 1), ("float32_scale", 1), ("dequantize", 4)], ids=lambda k: k[0]
 )
 def test_other_stages_cause_no_spill(kernel, kind):
-    micro, text = MICROKERNELS[kernel], assembly(panels, kernel, StageKind(*kind))
+    micro, text = MICROKERNELS[kernel], assembly(panels, kernel, StageKind(*kind), False)
     assert_only_multiplies_in_registers(
         kernel, MODEL["inner_loop"](text, f"fused_{micro.tile_rows}x{micro.tile_columns}")
     )
@@ -64,7 +64,7 @@ def test_other_stages_cause_no_spill(kernel, kind):
 
 @pytest.mark.parametrize("kernel", CORES)
 def test_fixed_point_uses_the_rounding_instructions(kernel):
-    for text in assembly(panels, kernel, FIXED_POINT), assembly(depthwise, kernel, FIXED_POINT, 2, False):
+    for text in assembly(panels, kernel, FIXED_POINT, False), assembly(depthwise, kernel, FIXED_POINT, 2, False):
         assert mnemonics(text).keys() >= {"sqrdmulh", "srshl", "sqshl", "sqxtn"}
 
 

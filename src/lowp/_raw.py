@@ -16,6 +16,7 @@ from lowp._spec.problem import (
     along_rows,
     broadcasts_to,
     check_bias_suits,
+    check_codes,
     check_depth,
     check_eight_bit,
     check_has_axes,
@@ -35,14 +36,14 @@ _SUM_LIMITS = {
 
 
 def _sum_last_axis(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    check_eight_bit(name, values.dtype)
+    (check_codes if name == "a" else check_eight_bit)(name, values.dtype)
     check_has_axes(name, values.shape)
     check_depth(name, values.shape[-1])
     return _cpu.last_axis_sums(values, check_dtype("dtype", dtype, SUM_DTYPES))
 
 
 def row_sums(a: ArrayLike, *, dtype: DTypeLike = np.int32) -> np.ndarray:
-    """The exact sum of each row of an 8-bit `a`, shaped (..., M). OverflowError if one does not fit `dtype`."""
+    """The exact sum of each row of `a`, shaped (..., M). OverflowError if one does not fit `dtype`."""
     return _sum_last_axis("a", as_array("a", a), dtype)
 
 

@@ -38,7 +38,7 @@ def inner_loops(assembly):
 @pytest.mark.parametrize("name", MICROKERNELS)
 def test_the_full_tile_runs_its_instruction_without_spilling(name):
     micro = MICROKERNELS[name]
-    modules = [(tiles,), (panels, StageKind("float32_scale", 1))] if micro.fuses_stage else [(tiles,)]
+    modules = [(tiles,), (panels, StageKind("float32_scale", 1), False)] if micro.fuses_stage else [(tiles,)]
     accumulators = micro.tile_strips * (1 if isinstance(micro, Folded) else micro.tile_rows // micro.row_group)
     for generator, *variant in modules:
         loops = inner_loops(jit.assembly(generator, micro, *variant, target=TARGET))

@@ -39,6 +39,10 @@ def is_wide(problem: Problem) -> bool:
     return not problem.sums_fit(INT32) or problem.may_overflow
 
 
+def products_fit(problem: Problem) -> bool:
+    return problem._replace(weights=problem.weights._replace(bias=None)).sums_fit(INT32)
+
+
 def overflow_message(problem: Problem) -> str | None:
     return problem.output._overflow_message if problem.may_overflow else None
 
@@ -53,6 +57,7 @@ def constant_epilogue(problem: Problem, terms: WeightTerms) -> Epilogue:
         weight_terms=terms,
         a_zero=low if low == high else 0,
         wide=is_wide(problem),
+        products_fit=products_fit(problem),
         row_zero=None if low == high else Array.constant(zero_point),
         row_scale=Array.constant(row_scale) if row_scale is not None and row_scale.ndim else None,
     )

@@ -22,11 +22,17 @@ _SUM_CALLS = CallsByTag()
 
 
 def last_axis_sums(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    kernel = kernels.choose(None)
+    kernel, message = kernels.choose(None), f"a sum does not fit {dtype}; use dtype=np.int64"
+    if values.itemsize > 1:
+        planes = native(values).view([("low", np.uint8), ("high", np.int8)])
+        low, high = (last_axis_sums(planes[name], np.dtype(np.int64)) for name in ("low", "high"))
+        totals = np.asarray(low + 256 * high)
+        if (totals.astype(dtype) != totals).any():
+            raise OverflowError(message)
+        return totals.astype(dtype)
 
     def lower(_: np.ndarray | None) -> Program:
         a, out = Array.argument(Layout.of(values)), Array.argument(Layout.of_result(values.shape[:-1], dtype))
-        message = f"a sum does not fit {dtype}; use dtype=np.int64"
         return Program(out.start, [a.start], [sums.lower(kernel.isa, this_machine(), a, out)], None, message)
 
     return _SUM_CALLS[kernel.name, dtype].run(lower, None, values)

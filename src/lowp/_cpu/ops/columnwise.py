@@ -18,13 +18,12 @@ from lowp._cpu.llvm.records import Pointer, Record
 from lowp._cpu.ops import parcels
 from lowp._cpu.ops.epilogue import PackedStage
 from lowp._cpu.ops.parcels import Vector
-from lowp._cpu.ops.stage import StageCode, StageKind, StageParcel
+from lowp._cpu.ops.stage import StageCode, StageKind, StageParcel, wide_type
 from lowp._cpu.program import Constant, Worker, report_overflow
 
 
 def _start_type(kind: StageKind, wide: bool) -> Type:
-    """Wide sums are under 2**53, and not every CPU converts int64 to floats in vectors."""
-    return I32 if not wide else F64 if kind.arithmetic in ("float32_scale", "float64_scale", "dequantize") else I64
+    return wide_type(kind) if wide else I32
 
 
 class _Starts(Record):

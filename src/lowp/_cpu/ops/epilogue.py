@@ -206,6 +206,7 @@ class Epilogue(NamedTuple):
     row_zero: Array | None = None
     row_scale: Array | None = None
     b_zero: int | Late | None = None  # in place of the parcel's, once B is int8
+    products_fit: bool = False  # 32 bits, whatever the bias adds
 
     def transposed(self, a_dtype: np.dtype, b_dtype: np.dtype) -> Epilogue:
         """For B' A', where no term differs from row to row or from column to column."""

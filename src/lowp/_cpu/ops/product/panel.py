@@ -1,20 +1,22 @@
 """One panel of B against a block of rows, from start values to stored results, in 32 bits.
 
 The terms may wrap: the plan comes here only if the true sum fits, and then the wrapped one equals it.
+If only the bias can take it further, that is added last, in 64 bits, and checked: a *late bias*.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from lowp._cpu.kernels.base import Microkernel, Multiply, tiles
 from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.kernels.registers import RegisterTile
-from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value
+from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value, concatenate
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
-from lowp._cpu.ops.stage import VECTORS_AT_ONCE, StageCode, StageKind
-from lowp._cpu.program import Code, Scratch
+from lowp._cpu.ops.stage import VECTORS_AT_ONCE, StageCode, StageKind, wide_type
+from lowp._cpu.program import Code, Scratch, Worker, report_overflow
 
 
 class PanelWork(Record):
@@ -46,6 +48,7 @@ class PanelWork(Record):
 
 class OnPanel(Signature):
     work: PanelWork
+    worker: Worker
     block: Block
     a: Pointer
     a_stride: Integer
@@ -72,8 +75,8 @@ class Panel(OnPanel):
 class PanelCode:
     """What every function on a panel does with its arguments."""
 
-    def __init__(self, function: OnPanel, micro: Microkernel, kind: StageKind) -> None:
-        self.code, self.isa, self.kind = function.code, micro.isa, kind
+    def __init__(self, function: OnPanel, micro: Microkernel, kind: StageKind, late_bias: bool = False) -> None:
+        self.code, self.isa, self.kind, self.late_bias = function.code, micro.isa, kind, late_bias
         self.arguments = {name: function.arguments[name] for name in OnPanel.parameters}
         self.work, self.block, self.columns = function.work, function.block, function.columns
         self.terms, self.out = self.work.terms, self.work.out
@@ -97,11 +100,23 @@ class PanelCode:
         target = direct.select(self.corner + row * self.out.row_stride, self.work.results)
         return direct, Runs(target, direct.select(self.out.row_stride, self.results_stride))
 
+    def _with_bias(self, rows: Sequence[Sequence[Value]], columns: range) -> list[list[Value]]:
+        lanes, wide = self.isa.lanes, wide_type(self.kind)
+        biases = [self.block.bias(self.terms, self.column + at, lanes).to(I32).to(wide) for at in columns[::lanes]]
+        totals = [[x.to(wide) + bias for x, bias in zip(sums, biases, strict=True)] for sums in rows]
+        if wide == I64:
+            refused = reduce(Value.__or__, (concatenate([self.stage.refuses(x) for x in sums]) for sums in totals))
+            wanted = self.code.constant(I32, columns) < self.columns.to(I32)
+            with self.code.when((refused & wanted).reduce("or")):
+                report_overflow(self.arguments["worker"])
+        return totals
+
     def store(
         self, sums: Sequence[Sequence[Value]], row: Value, first: int, target: Runs, masked: bool = False
     ) -> None:
         """Writes the results for rows of up to four vectors, from the block's `row` and the panel's column `first`."""
         columns = range(first, first + len(sums[0]) * self.isa.lanes)
+        sums = self._with_bias(sums, columns) if self.late_bias else sums
         scales = [self.block.row_scale_at(self.terms, row + index) for index in range(len(sums))]
         for index, results in enumerate(self.stage.apply(sums, columns[:: self.isa.lanes], scales)):
             place = target.start + target.stride * index + first * self.kind.result_bytes
@@ -141,11 +156,11 @@ def define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
 
 
 def _define_fused(
-    module: Module, micro: RegisterTile, kind: StageKind, seed: Seed, strips: int, masked: bool = False
+    module: Module, micro: RegisterTile, kind: StageKind, late_bias: bool, seed: Seed, strips: int, masked: bool = False
 ) -> FusedTiles:
     height, width = micro.height(strips), strips * micro.strip_columns
     function = FusedTiles.define(module, f"fused_{height}x{width}")
-    panel = PanelCode(function, micro, kind)
+    panel = PanelCode(function, micro, kind, late_bias)
     with function.code.loop(0, function.block.rows - (height - 1), height) as row:
         a = Runs(function.a + row * function.a_stride, function.a_stride)
         sums = micro.multiply(panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips)
@@ -156,12 +171,12 @@ def _define_fused(
     return function
 
 
-def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind) -> None:
+def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind, late_bias: bool) -> None:
     """Fused tiles for a last panel that has fewer columns than the others."""
     seed, choose = define_seed(module, micro, kind), FusedTiles.define(module)
     for strips in range(1, micro.tile_strips + 1):
         with choose.code.when(choose.columns.parts(micro.strip_columns) == strips):
-            fused = _define_fused(module, micro, kind, seed, strips, micro.isa.masks_stores)
+            fused = _define_fused(module, micro, kind, late_bias, seed, strips, micro.isa.masks_stores)
             choose.code.leave(fused(**choose.arguments))
 
 
@@ -171,7 +186,7 @@ def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
         offset = strip * width
         column_sums = micro.column_sums_at(function.panel, strip).load(I32 * width)
         centred = column_sums - block.b_zero(terms, panel.column + offset, width) * terms.k.to(I32)
-        bias = block.bias(terms, panel.column + offset, width).to(I32)
+        bias = 0 if panel.late_bias else block.bias(terms, panel.column + offset, width).to(I32)
         (work.centred_sums + I32.size * offset).store(centred)
         (work.start + I32.size * offset).store(bias - centred * block.a_zero(terms, 0))
 
@@ -201,16 +216,16 @@ def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed
     panel.deliver(direct, row, rows)
 
 
-def panels(module: Module, micro: Microkernel, kind: StageKind) -> None:
+def panels(module: Module, micro: Microkernel, kind: StageKind, late_bias: bool) -> None:
     seed, function = define_seed(module, micro, kind), Panel.define(module)
-    code, panel, rows = function.code, PanelCode(function, micro, kind), function.block.rows
+    code, panel, rows = function.code, PanelCode(function, micro, kind, late_bias), function.block.rows
     _write_start(function, panel, micro)
     done = code.variable(0)
     has_other_tiles = function.other_tiles.pointer != 0
     if isinstance(micro, RegisterTile):
         has_other_tiles &= panel.columns < micro.tile_columns
         with code.when(~has_other_tiles & (panel.strips == micro.tile_strips) & (rows >= micro.tile_rows)):
-            done.set(_define_fused(module, micro, kind, seed, micro.tile_strips)(**panel.arguments))
+            done.set(_define_fused(module, micro, kind, late_bias, seed, micro.tile_strips)(**panel.arguments))
     with code.when(has_other_tiles):
         done.set(function.other_tiles(**panel.arguments))
     with code.loop(done.get(), rows, micro.tile_rows) as row:
