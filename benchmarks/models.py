@@ -2,8 +2,8 @@
 
     python benchmarks/models.py [--threads N] [--load] [mobilenet_v2.tflite ...]
 
-It needs `pip install '.[dev]' openvino`. The first run downloads Xenova/all-MiniLM-L6-v2 (23 MB) and
-microsoft/resnet-50 (102 MB) from Hugging Face, and quantizes the second with onnxruntime's own tools.
+It needs `pip install '.[dev]' openvino onnx-ir`. The first run downloads Xenova/all-MiniLM-L6-v2 (23 MB, and 90 MB in
+floats) and microsoft/resnet-50 (102 MB) from Hugging Face, and quantizes the floats with onnxruntime's own tools.
 """
 
 import argparse
@@ -79,8 +79,25 @@ def minilm() -> list[Case]:
     return [Case(f"minilm-{count}", path, partial(tokens, count)) for count in TOKEN_COUNTS]
 
 
+def minilm_4bit() -> list[Case]:
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    path = user_cache_path("lowp-benchmarks", ensure_exists=True) / "minilm-4bit.onnx"
+    if not path.exists():
+        logging.disable(logging.WARNING)
+        floats = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        # Level 4 has onnxruntime round activations to 8 bits per block, as lowp does, and is its fastest.
+        quantizer = MatMulNBitsQuantizer(floats, block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer.process()
+        draft = path.with_suffix(".draft.onnx")
+        onnx.save(quantizer.model.model, draft)
+        draft.replace(path)
+    return [Case(f"{path.stem}-{count}", path, partial(tokens, count)) for count in TOKEN_COUNTS]
+
+
 def main() -> None:
-    published = {"resnet50": resnet50, "minilm": minilm}
+    published = {"resnet50": resnet50, "minilm": minilm, "minilm-4bit": minilm_4bit}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="*", metavar="MODEL", help="more .tflite or .onnx files, run on random inputs")
     parser.add_argument("--skip", action="append", default=[], choices=published, help="leave out a published model")

@@ -10,7 +10,13 @@ from lowp._graph.block_reference import block_product
 # Where each GGUF type keeps float16 values, which must be finite.
 _FLOAT16_AT = {"Q6_K": [208], "MXFP4": []} | {name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
 # Bits, block size, the scales' dtype, and whether there are offsets.
-PLAIN_FORMS = [(2, 16, "f4", True), (3, 48, "f2", False), (4, 128, "f4", False), (7, 352, "f2", True), (8, 64, "f2", True)]
+PLAIN_FORMS = [
+    (2, 16, "f4", True),
+    (3, 48, "f2", False),
+    (4, 128, "f4", False),
+    (7, 352, "f2", True),
+    (8, 64, "f2", True),
+]
 FORMS = [*KINDS, *PLAIN_FORMS]
 
 
@@ -53,3 +59,12 @@ def block_dense(draw, form=None, sizes=None, dtype=None):
     x = draw.laid_out(x.astype(dtype or draw.choice((np.float16, np.float32, np.float64))))
     bias = draw.fractions((n,)).astype(np.float32) if draw.chance(0.5) else None
     oracle.assert_same(lowp.Dense(w, bias)(x), block_product(x, w._arrays, bias))
+
+
+def extreme_codes(bits):
+    """The largest products of each sign, which a sum in 16 bits could not hold."""
+    for low in (0, -(2 ** (bits - 1))):
+        codes = np.array([[low, low + 2**bits - 1]]).repeat(64, axis=0)
+        layer = lowp.Dense(lowp.BlockWeights(codes, np.ones((2, 2)), block_size=32))
+        for value in (127, -127):
+            oracle.assert_same(layer(np.full(64, value, np.float32)), np.float32(64 * value * codes[0]))

@@ -145,7 +145,7 @@ def listing(text):
     ("change", "message"),
     [
         ({"format": "pt"}, "lowp.save did not write"),
-        ({"version": "2"}, "version 2.*upgrade"),
+        ({"version": "3"}, "version 3.*upgrade"),
         (listing("[{"), "damaged"),
         (listing("[1]"), "list of layers is missing"),
     ],

@@ -39,6 +39,16 @@ VARIANTS: dict[str, list[Any]] = {
     "result_bytes": [4, 8],
     "element_bytes": [1, 2, 4, 8],
     "pooling": [("max", "uint8", "uint8"), ("max", "float32", "float32"), ("sum", "int8", "int32")],
+    "form": [
+        (4, 4, False, 32, False, 0, 2),  # Q4_0
+        (8, 4, False, 32, False, 0, 4),  # the same, unpacked
+        (8, 8, False, 32, False, 2, 0),
+        (4, 8, True, 32, False, 0, 2),  # IQ4_NL
+        (6, 6, False, 16, False, 2, 1),  # Q6_K
+        (5, 5, False, 32, True, 2, 1),  # Q5_K
+    ],
+    "height": [1, 4],
+    "segment": [16, 32],
     "index_dtype": ["uint8", "int32", "int64"],
 }
 

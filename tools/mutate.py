@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "src" / "lowp"
 _STAGES, _RANDOM = "tests/core/test_stages.py", "tests/core/test_random_problems.py"
 _OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pages.py"
+_BLOCKS = "tests/core/test_block_products.py"
 _TESTS_FAILED = 1  # pytest's exit status
 
 
@@ -104,6 +105,29 @@ MUTATIONS = [
         {
             "overflow check: refuses the largest": ("sums > job.highest_sum", "sums >= job.highest_sum"),
             "overflow check: refuses the least": ("sums < job.lowest_sum", "sums <= job.lowest_sum"),
+        },
+    ),
+    *_in(
+        "_cpu/ops/block_product/dots.py",
+        _BLOCKS,
+        {"blocks: one 16-bit sum too many": ("(self._count + 1) * self", "self._count * self")},
+    ),
+    *_in(
+        "_cpu/ops/block_product/tile.py",
+        _BLOCKS,
+        {
+            "blocks: no fused add": (
+                "isa.fma(scaled[strip][index], step, place.load(step.type))",
+                "scaled[strip][index] * step + place.load(step.type)",
+            ),
+        },
+    ),
+    *_in(
+        "_cpu/ops/block_product/rounding.py",
+        _BLOCKS,
+        {
+            "blocks: infinity is a number": ("peak_bits < _INFINITY", "peak_bits <= _INFINITY"),
+            "blocks: subnormal steps": ("(peak < LEAST_PEAK).select(0, peak / LARGEST_X)", "peak / LARGEST_X"),
         },
     ),
     *_in(

@@ -40,7 +40,12 @@ class Dense(Prepared):
     _product: _cpu.PreparedProduct | _cpu.PreparedBlocks
 
     def __init__(
-        self, w: ArrayLike | BlockWeights, bias: ArrayLike | None = None, *, bits: int = 8, block_size: int | None = None
+        self,
+        w: ArrayLike | BlockWeights,
+        bias: ArrayLike | None = None,
+        *,
+        bits: int = 8,
+        block_size: int | None = None,
     ) -> None:
         bits = check_integer("bits", bits, (2, 8))
         in_blocks = bits < 8 or block_size is not None
@@ -54,7 +59,9 @@ class Dense(Prepared):
         if matrix.ndim != 2:
             raise ValueError(f"w must be 2-D, (K, N), not of shape {matrix.shape}")
         if in_blocks:
-            self._pack_blocks(fit_blocks(matrix, bits, RUN if block_size is None else check_block_size(block_size)), bias)
+            self._pack_blocks(
+                fit_blocks(matrix, bits, RUN if block_size is None else check_block_size(block_size)), bias
+            )
         else:
             quantized = quantize(check_finite("w", matrix), axis=1)
             self._pack(quantized.values, quantized.scale, bias)

@@ -68,7 +68,9 @@ _LAYERS = {
         Conv2d, prepare_conv2d, "w stride padding dilation groups x_zero_point w_zero_point bias output", "w"
     ),
     "dense": _Kind(Dense, _dense, "scheme values scale bias", "values", _DENSE_SCHEME),
-    "block_dense": _Kind(Dense, _block_dense, f"scheme {' '.join(BlockArrays._fields)} bias", "codes", _BLOCK_SCHEME, 2),
+    "block_dense": _Kind(
+        Dense, _block_dense, f"scheme {' '.join(BlockArrays._fields)} bias", "codes", _BLOCK_SCHEME, 2
+    ),
 }
 _STAGES = {
     "accumulator": _Kind(Accumulator, Accumulator, "dtype"),
@@ -133,7 +135,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _packed_bytes(kind: _Kind, shape: tuple[int, ...], groups: int) -> int:
-    """The most that any kernel makes of a (K, N) matrix, of filters or of packed codes. Even an empty side is padded."""
+    """The most that any kernel makes of a (K, N) matrix, filters or packed codes. Even an empty side is padded."""
     if kind is _LAYERS["block_dense"]:
         n, k = math.prod(shape[:1]), RUN * math.prod(shape[1:2])
         depth, columns = (max(-(-size // _PADDED_TO), 1) * _PADDED_TO for size in (k, n))

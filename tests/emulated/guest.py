@@ -6,6 +6,7 @@ Compiling is what costs time under emulation, so the problems are many and small
 import itertools
 import pickle
 
+import block_problems
 import numpy as np
 import oracle
 import problems
@@ -84,6 +85,17 @@ def test_packed_weights_unpack_for_pickling():
     draw = Draw(0)
     a, b = draw.eight_bit((7, 21)), draw.eight_bit((21, 37))
     oracle.assert_same(pickle.loads(pickle.dumps(lowp.prepare(b)))(a), oracle.matmul(a, b))
+
+
+@pytest.mark.parametrize("form", ["Q4_0", "Q8_0", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_block_weights(form):
+    for m in (1, 37 if form == "Q4_0" else 2):
+        block_problems.block_dense(Draw(m), form, (m, 300, 21), np.float32)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 8])
+def test_extreme_block_codes(bits):
+    block_problems.extreme_codes(bits)
 
 
 def test_two_threads(monkeypatch):

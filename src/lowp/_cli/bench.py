@@ -15,7 +15,7 @@ import lowp
 from lowp._bench.layer import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
-from lowp._cli import bench_gpu, bench_models, bench_options
+from lowp._cli import bench_blocks, bench_gpu, bench_models, bench_options
 from lowp._cpu import choose_kernel, host, peak_gops
 from lowp._model_files import is_model
 
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     models.add_argument("--input", action="append", help="in place of random values: X.npy, NAME=X.npy or X.npz")
     shapes.add_argument("--conv", action="store_true", default=None, help="time the standard convolutions")
+    shapes.add_argument("--bits", type=int, choices=(4, 8), help="time float rows on weights in blocks of 32")
     shapes.add_argument("--kernel", help="one that `lowp info` lists; avx2 also holds fbgemm and onednn to AVX2")
     shapes.add_argument("--gpu", action="store_true", default=None, help="time lowp.gpu, with transfers shown apart")
 
@@ -123,11 +124,18 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(
                 f"{others[0]!r} is not a .onnx or .tflite file; time models and shapes in separate commands"
             )
-        _refuse(args, ("conv", "kernel", "gpu"), "a model runs on the CPU, with the best kernel or LOWP_KERNEL's")
+        _refuse(
+            args, ("conv", "bits", "kernel", "gpu"), "a model runs on the CPU, with the best kernel or LOWP_KERNEL's"
+        )
         bench_models.run(bench_models.cases(args.shapes, args.size or (), args.input or ()), args)
     else:
         _refuse(args, _MODEL_FLAGS, "no .onnx or .tflite file is given")
-        _run_shapes(args)
+        (_run_blocks if args.bits else _run_shapes)(args)
+
+
+def _run_blocks(args: argparse.Namespace) -> None:
+    _refuse(args, ("conv", "kernel", "gpu"), "--bits times products on the CPU, with the best kernel or LOWP_KERNEL's")
+    bench_blocks.run(args)
 
 
 def _run_shapes(args: argparse.Namespace) -> None:

@@ -39,10 +39,12 @@ class PreparedBlocks:
         if Layout.of(x).column_stride != x.itemsize or _as_rows(Layout.of(x), result) is None:
             x = np.ascontiguousarray(x)
 
-        def program(_: None | np.ndarray) -> Program:
+        def program(_: np.ndarray | None) -> Program:
             matrices = _as_rows(Layout.of(x), result)
             assert matrices is not None
             rows, source, target = matrices[0], Array.argument(matrices[1]), Array.argument(matrices[2])
-            return Program(target.start, [source.start], lower(self.panels, this_machine(team), source, target, rows), rows)
+            return Program(
+                target.start, [source.start], lower(self.panels, this_machine(team), source, target, rows), rows
+            )
 
         return (self.calls_by_team[team] if team else self.calls).run(program, None, x)

@@ -13,6 +13,7 @@ from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INTEGERS, NUMBER
 from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, same
 from lowp._graph.tensor import Coding, Tensor, as_tensor, make
 from lowp._spec import checks
+from lowp._spec.blocks import BlockArrays
 from lowp._spec.checks import EIGHT_BIT, check_dtype, check_integer, check_integers
 from lowp._spec.problem import along_columns, check_output
 from lowp._spec.stages import RAW_SUMS, Dequantize, Stage
@@ -163,6 +164,17 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     for operand in (a, b):
         check_dtype("a float product's operand", operand.dtype, [FLOAT32])
     return make(ops.MatMul(), [a, b], _product_shape(a, b), FLOAT32)
+
+
+def block_product(x: Tensor, weights: BlockArrays, bias: np.ndarray | None = None) -> Tensor:
+    """`x` is (..., K), and `bias` is (N,)."""
+    k, n = weights.shape
+    check_dtype("a block product's rows", x.dtype, [FLOAT32])
+    if not x.ndim or x.shape[-1] != k:
+        raise ValueError(f"x must have shape (..., {k}) to match weights of shape {weights.shape}, not {x.shape}")
+    m = count(x.shape[:-1])
+    y = make(ops.BlockProduct(weights, bias), [reshape(x, (m, k))], (m, n), FLOAT32)
+    return reshape(y, (*x.shape[:-1], n))
 
 
 def _operands(a: Tensor, b: Tensor, zero_point: Any, factor: Tensor | None, output: Stage) -> list[Tensor]:

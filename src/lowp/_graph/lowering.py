@@ -180,6 +180,8 @@ class Lowering:
                 return _Operator("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
             case ops.Product():
                 return self._product(call, op)
+            case ops.BlockProduct():
+                return _Operator("block product", partial(cpu.lower_blocks, cpu.Panels(isa, op.weights, op.bias)))
             case ops.Convolution():
                 return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")

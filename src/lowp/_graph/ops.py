@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from lowp._graph.sizes import Size
+from lowp._spec.blocks import BlockArrays
 from lowp._spec.stages import Stage
 from lowp._spec.window import Window
 
@@ -112,6 +113,14 @@ class Product(Op):
     b_zero_point: np.ndarray  # 0-D or (N,)
     bias: np.ndarray | None
     output: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class BlockProduct(Op):
+    """`lowp.Dense` with block weights, on a float32 matrix."""
+
+    weights: BlockArrays
+    bias: np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)

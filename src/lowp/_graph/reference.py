@@ -11,6 +11,7 @@ import numpy as np
 
 from lowp._conv import conv2d
 from lowp._graph import ops
+from lowp._graph.block_reference import block_product
 from lowp._graph.primitives import CASTS, FLOAT32, PRIMITIVES, fma, maximum, minimum
 from lowp._graph.sizes import Bindings, resolve
 from lowp._matmul import matmul
@@ -86,6 +87,8 @@ def _define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dt
             return _gather(op, *inputs)
         case ops.Product() | ops.Convolution():
             return _integer_product(op, *inputs)
+        case ops.BlockProduct():
+            return block_product(inputs[0], op.weights, op.bias)
         case ops.MatMul():
             return _float_product(inputs[0], inputs[1], shape)
     raise ValueError(f"{op} has no value; feed it")

@@ -256,6 +256,9 @@ class Schedule:
         if isinstance(op, ops.Convolution | ops.Pool):
             images = place(tensor.inputs[0])
             return (images if images.is_contiguous_along(3) else self._fusion.copy(images, None, tensor.label),)
+        if isinstance(op, ops.BlockProduct):
+            rows = place(tensor.inputs[0])
+            return (rows if rows.is_contiguous_along(1) else self._fusion.copy(rows, None, tensor.label),)
         if isinstance(op, ops.Product):
             a, b, zero_point, *factor = tensor.inputs
             late_b = None if b.value is not None and b.ndim == 2 else place(b)

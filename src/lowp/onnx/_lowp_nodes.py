@@ -11,10 +11,11 @@ import onnx
 from lowp._spec.checks import EIGHT_BIT
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import Node
+from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
 from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, weight_axis
 
-_OF_ONNXRUNTIME = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention", "QGemm")
+_OF_ONNXRUNTIME = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm")
 _INTEGER_LAYERS = (
     *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
     *(f"com.microsoft.{name}" for name in _OF_ONNXRUNTIME),
@@ -34,6 +35,8 @@ class LayerFinder:
     def runs_on_lowp(self, node: Node) -> bool:
         if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedGemm"):
             return node.kind in _INTEGER_LAYERS
+        if are_block_weights(node, self._constants.get(node.input(1))):
+            return True
         return self._has_one_scale(node.input(0)) and self._are_weights(node, node.input(1))
 
     def _has_one_scale(self, name: str) -> bool:

@@ -13,9 +13,10 @@ import numpy as np
 import lowp
 from lowp._graph.primitives import DTYPES
 from lowp.onnx._node import Node
-from lowp.onnx._numpy import conversions, windows
+from lowp.onnx._numpy import blocks, conversions, windows
 from lowp.onnx._numpy.evaluator import Operator, evaluated, standard_operator
 from lowp.onnx._translate import translate
+from lowp.onnx._translate.blocks import MATMUL_N_BITS
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
 from lowp.onnx._translate.values import NoGraphForm, known
 
@@ -93,6 +94,7 @@ def _qlinear_matmul(node: Node) -> Operator:
 
 
 _CORRECTED: dict[str, Callable[[Node], Operator]] = {
+    MATMUL_N_BITS: blocks.MatMulNBits,
     **dict.fromkeys(DEQUANTIZERS, conversions.dequantize_linear),
     **dict.fromkeys(QUANTIZERS, conversions.quantize_linear),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax_family),

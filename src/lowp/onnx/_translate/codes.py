@@ -14,6 +14,7 @@ from lowp._graph.sizes import Shape, broadcast_shapes, count
 from lowp._graph.tensor import Tensor, fma, labelled
 from lowp._spec.checks import EIGHT_BIT
 from lowp.onnx._node import Node
+from lowp.onnx._translate.blocks import blocked
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import Deferred, Encoding, Light, NoGraphForm, Value, known, real, shared, tensor
 
@@ -110,6 +111,8 @@ def quantize_linear(node: Node, x: Value, scale: Value, zero_point: Value | None
 def dequantize_linear(node: Node, codes: Value, scale: Value, zero_point: Value | None = None) -> Value:
     if not is_in_float32(node):
         raise NoGraphForm
+    if node.attribute("block_size"):
+        return blocked(node, codes, scale, zero_point)
     return Dequantized(tensor(codes), _encoding(node, codes, scale, zero_point, codes.dtype))
 
 

@@ -14,6 +14,7 @@ from lowp._graph.tensor import Tensor, constant
 from lowp._spec.checks import EIGHT_BIT
 from lowp._spec.stages import Accumulator
 from lowp.onnx._node import Node
+from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import Dequantized, has_one_scale, is_single, per_tensor
 from lowp.onnx._translate.layers import Layer, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import channels_first, channels_last, transposed
@@ -211,8 +212,11 @@ def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
         return _qdq_layer(node, x, w, bias)
     if node.kind == "Conv":
         raise NoGraphForm
-    rows, columns, shape = _as_matrices(real(_flipped(node, "A", x)), real(_flipped(node, "B", w)))
-    y = build.reshape(build.matmul(rows, columns), shape)
+    if are_block_weights(node, w):
+        y = build.block_product(real(_flipped(node, "A", x)), w.arrays())
+    else:
+        rows, columns, shape = _as_matrices(real(_flipped(node, "A", x)), real(_flipped(node, "B", w)))
+        y = build.reshape(build.matmul(rows, columns), shape)
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     if alpha != 1:
         y = alpha * y

@@ -89,7 +89,12 @@ class Panels:
     """One layer's packed weights and bias."""
 
     def __init__(self, isa: Isa, weights: BlockArrays, bias: np.ndarray | None) -> None:
-        self.isa, self.shape, self.runs, self.block_size = isa, weights.shape, weights.codes.shape[1], weights.block_size
+        self.isa, self.shape, self.runs, self.block_size = (
+            isa,
+            weights.shape,
+            weights.codes.shape[1],
+            weights.block_size,
+        )
         self.format, self.group_runs = _choose_format(weights)
         self.columns = panel_columns(isa)
         self.count, self.groups = parts(self.shape[1], self.columns), parts(self.runs, self.group_runs)
@@ -127,7 +132,10 @@ class Panels:
             if form.segment_bytes:
                 dtype = "i1" if form.group_bytes else f"f{form.segment_bytes}"
                 both = items(terms, dtype, form.segments * form.terms)
-                sections[f"{name}_multiplier" if form.group_bytes else name] = both[..., index :: form.terms], form.segment
+                sections[f"{name}_multiplier" if form.group_bytes else name] = (
+                    both[..., index :: form.terms],
+                    form.segment,
+                )
         return sections
 
     def _span(self, name: str) -> int:

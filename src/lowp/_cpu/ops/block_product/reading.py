@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,11 +53,27 @@ def _look_up(isa: Isa, table: Value, indices: Value) -> Value:
     return look_up_each(table, indices, I8)
 
 
-class Run:
-    """One run of a panel. `group_terms[term][strip]` are the scales and offsets of its group, if it has any."""
+class Header:
+    """A group's scales and offsets. With `keeps`, they are loaded now and once, for a tile with registers to spare."""
 
-    def __init__(self, isa: Isa, form: Format, start: Value, group_terms: list[list[Value]], table: Value) -> None:
-        self._isa, self._form, self._start, self._group_terms, self._table = isa, form, start, group_terms, table
+    def __init__(self, isa: Isa, form: Format, start: Value, keeps: bool) -> None:
+        self._isa, self._size, self._start = isa, form.group_bytes, start
+        wanted = itertools.product(range(form.terms), range(tile_shape(isa).strips)) if keeps else ()
+        self._kept = {key: self._load(*key) for key in wanted}
+
+    def _load(self, term: int, strip: int) -> Value:
+        column = term * panel_columns(self._isa) + strip * self._isa.lanes
+        return load_floats(self._isa, self._start + column * self._size, self._size)
+
+    def term(self, term: int, strip: int) -> Value:
+        return self._kept[term, strip] if self._kept else self._load(term, strip)
+
+
+class Run:
+    """One run of a panel, and the `header` of its group."""
+
+    def __init__(self, isa: Isa, form: Format, start: Value, header: Header, table: Value) -> None:
+        self._isa, self._form, self._start, self._header, self._table = isa, form, start, header, table
         self._columns = panel_columns(isa)
 
     def prefetch(self) -> None:
@@ -89,27 +106,25 @@ class Run:
     def term(self, term: int, segment: int, strip: int) -> Value:
         form, lanes, size = self._form, self._isa.lanes, self._form.segment_bytes
         if not size:
-            return self._group_terms[term][strip]
+            return self._header.term(term, strip)
         place = self._start + size * ((segment * form.terms + term) * self._columns + strip * lanes)
         if not form.group_bytes:
             return load_floats(self._isa, place, size)
-        return self._group_terms[term][strip] * place.load(I8 * lanes).to(I32).to(F32)
+        return self._header.term(term, strip) * place.load(I8 * lanes).to(I32).to(F32)
 
 
 @contextmanager
-def each_run(isa: Isa, form: Format, panel: OnPanel) -> Iterator[Run]:
+def each_run(isa: Isa, form: Format, panel: OnPanel, keeps_headers: bool) -> Iterator[Run]:
     """A loop over the runs."""
     code, columns, place = panel.code, panel_columns(isa), panel.code.variable(panel.weights)
     if not form.group_bytes:
         with code.loop(0, panel.runs):
-            yield Run(isa, form, place.get(), [], panel.table)
+            yield Run(isa, form, place.get(), Header(isa, form, panel.weights, keeps=False), panel.table)
             place.set(place + columns * form.run_bytes)
         return
     with code.loop(0, panel.runs, panel.group_runs) as first:
-        starts = [place + term * columns * form.group_bytes for term in range(form.terms)]
-        strips = [strip * isa.lanes * form.group_bytes for strip in range(tile_shape(isa).strips)]
-        group_terms = [[load_floats(isa, start + at, form.group_bytes) for at in strips] for start in starts]
+        header = Header(isa, form, place.get(), keeps_headers)
         place.set(place + columns * form.header_bytes)
         with code.loop(0, (panel.runs - first).min(panel.group_runs)):
-            yield Run(isa, form, place.get(), group_terms, panel.table)
+            yield Run(isa, form, place.get(), header, panel.table)
             place.set(place + columns * form.run_bytes)

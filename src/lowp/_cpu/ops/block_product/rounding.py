@@ -1,8 +1,8 @@
 """Rounds float rows to 8 bits, run by run, into the order that tiles read them.
 
-    all rows        | tile 0's rows | tile 1's ...      (the last tile may have fewer)
-    a tile's rows   | run 0: row 0, row 1 ... | run 1: row 0 ...
-    a run           | 32 int8 codes | its step | for each segment: where its sums start, its codes' sum times the step
+all rows        | tile 0's rows | tile 1's ...      (the last tile may have fewer)
+a tile's rows   | run 0: row 0, row 1 ... | run 1: row 0 ...
+a run           | 32 int8 codes | its step | for each segment: where its sums start, its codes' sum times the step
 """
 
 from __future__ import annotations

@@ -52,7 +52,7 @@ def _segment_sums(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], 
         for total in itertools.chain(*sums):
             total.wide >>= _NIBBLE
     for quad in quads:
-        if len(rows) > 1 or isa.registers < 32:
+        if len(rows) > 1 or isa.lanes < 16:
             run.forget()
         _add_quad(sums, x, quad, [run.codes(quad, strip) for strip in strips])
     return sums
@@ -87,7 +87,7 @@ def block_tile(module: Module, isa: Isa, form: Format, height: int, prefetches: 
 
     copy_totals(totals, tile.totals)
     rounded, run_bytes = code.variable(tile.x), RoundedRun.size(form.segment)
-    with each_run(isa, form, tile) as run:
+    with each_run(isa, form, tile, keeps_headers=in_registers) as run:
         if prefetches:
             run.prefetch()
         x = [RoundedRun(rounded + row * run_bytes) for row in range(height)]
@@ -101,7 +101,7 @@ def block_unpacker(module: Module, isa: Isa, form: Format) -> None:
     """Writes the runs in the format `form.unpacked()`."""
     unpack = Unpack.define(module)
     target, strips = unpack.code.variable(unpack.target), range(tile_shape(isa).strips)
-    with each_run(isa, form, unpack) as run:
+    with each_run(isa, form, unpack, keeps_headers=True) as run:
         run.prefetch()
         for index, (part, term, strip) in enumerate(itertools.product(range(form.segments), range(form.terms), strips)):
             (target + index * isa.vector_bytes).store(run.term(term, part, strip))
