@@ -2,7 +2,7 @@
 
     python benchmarks/models.py [--threads N] [--load] [mobilenet_v2.tflite ...]
 
-It needs `pip install '.[dev]' openvino onnx-ir`. The first run downloads Xenova/all-MiniLM-L6-v2 (23 MB, and 90 MB in
+It needs `pip install '.[dev]' openvino`. The first run downloads Xenova/all-MiniLM-L6-v2 (23 MB, and 90 MB in
 floats) and microsoft/resnet-50 (102 MB) from Hugging Face, and quantizes the floats with onnxruntime's own tools.
 """
 

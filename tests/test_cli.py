@@ -346,7 +346,7 @@ def test_bench_names_a_bad_argument_for_a_model(cli, models, arguments, message)
 
 
 def test_the_benchmark_of_models_takes_more_files(models, monkeypatch, capsys):
-    line = "models.py m.tflite --skip resnet50 --skip minilm --peers none --rounds 1 --json"
+    line = "models.py m.tflite --skip resnet50 --skip minilm --skip minilm-4bit --peers none --rounds 1 --json"
     monkeypatch.setattr(sys, "argv", line.split())
     runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/models.py"), run_name="__main__")
     assert [row["model"] for row in json.loads(capsys.readouterr().out)["models"]] == ["m"]
