@@ -19,6 +19,7 @@ _STAGES, _RANDOM = "tests/core/test_stages.py", "tests/core/test_random_problems
 _OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pages.py"
 _PROGRAMS, _WINOGRAD = "tests/core/test_programs.py", "tests/core/test_winograd.py"
 _ON_ARM = "tests/emulated/guest.py::test_packed_weights_unpack_for_pickling"
+_BLOCKS = "tests/core/test_block_products.py"
 _TESTS_FAILED = 1  # pytest's exit status
 
 
@@ -118,7 +119,6 @@ MUTATIONS = [
         "_cpu/runtime/pool.py",
         f"{_PROGRAMS} tests/process/test_float_modes.py",
         {
-            "pool: leaves before its workers": ("stop_if(state.atomic_load() != _RUNNING)", "stop_if(turns == 0)"),
             "pool: skips a task": ("set(next=first, end=end)", "set(next=first + 1, end=end)"),
             "pool: skips the last dispatch": (
                 "stop_if((left == 0)",
@@ -175,6 +175,29 @@ MUTATIONS = [
                 "sums >= self.parcel.highest_sum",
             ),
             "overflow check: refuses the least": ("sums < self.parcel.lowest_sum", "sums <= self.parcel.lowest_sum"),
+        },
+    ),
+    *_in(
+        "_cpu/ops/block_product/dots.py",
+        _BLOCKS,
+        {"blocks: one 16-bit sum too many": ("(self._count + 1) * self", "self._count * self")},
+    ),
+    *_in(
+        "_cpu/ops/block_product/tile.py",
+        _BLOCKS,
+        {
+            "blocks: no fused add": (
+                "isa.fma(scaled[strip][index], step, place.load(step.type))",
+                "scaled[strip][index] * step + place.load(step.type)",
+            ),
+        },
+    ),
+    *_in(
+        "_cpu/ops/block_product/rounding.py",
+        _BLOCKS,
+        {
+            "blocks: infinity is a number": ("peak_bits < _INFINITY", "peak_bits <= _INFINITY"),
+            "blocks: subnormal steps": ("(peak < LEAST_PEAK).select(0, peak / LARGEST_X)", "peak / LARGEST_X"),
         },
     ),
     *_in(

@@ -27,7 +27,7 @@ class _Floats(Record):
     row_scale: Pointer
 
 
-def _load_floats(source: Value, lanes: int, size: int) -> Value:
+def load_floats(source: Value, lanes: int, size: int) -> Value:
     if size > 2:
         return source.load((F32 if size == 4 else F64) * lanes).to(F32)
     # Integer steps, since LLVM calls a library for float16 on CPUs without an instruction for it.
@@ -50,7 +50,7 @@ def _chunks(
             spare.store(code.value(0, I16 * (width * size // 2)))
             job.matrix.copy.runs(Runs(spare, 0), Runs(source, 0), count=1, length=(length - offset) * size)
         source = ragged.select(spare, source)
-        yield offset, [_load_floats(source + index * isa.lanes * size, isa.lanes, size) for index in range(4)]
+        yield offset, [load_floats(source + index * isa.lanes * size, isa.lanes, size) for index in range(4)]
 
 
 def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value, Value]:
