@@ -53,7 +53,7 @@ MUTATIONS = [
     ),
     *_in(
         "_cpu/isa/base.py",
-        _STAGES,
+        f"{_STAGES} -kportable",
         {
             "high product: ties down": ("multiplier.to(I64) + 2**30)", "multiplier.to(I64) + (2**30 - 1))"),
             "even rounding: ties to odd": ("magic = 3 * 2**22", "magic = 3 * 2**22 + 1"),
@@ -67,7 +67,7 @@ MUTATIONS = [
     ),
     *_in(
         "_cpu/kernels/folded.py",
-        _RANDOM,
+        f"{_RANDOM} -kavx2",
         {
             "folded signs: no correction": ("total.set(total + correction)", "total.set(total)"),
             "folded signs: tail mask": (" & last_bytes", ""),
@@ -243,7 +243,7 @@ def main() -> int:
     chosen = [mutation for mutation in MUTATIONS if text in mutation.name]
     if not chosen:
         parser.error(f"no mutation's name holds {text!r}")
-    tests = {test for mutation in chosen for test in mutation.tests.split()}
+    tests = {test for mutation in chosen for test in mutation.tests.split() if not test.startswith("-")}
     for group in filter(None, (tests - {_ON_ARM}, tests & {_ON_ARM})):
         status, failure = _run_tests(group if _ON_ARM in group else ["-n", "auto", *group], {})
         if status:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import lowp
-from lowp._bench.layer import Layer
+from lowp._bench.workload import Workload
 
 
 class Contender(NamedTuple):
@@ -17,7 +17,7 @@ class Contender(NamedTuple):
     read: Callable[[], np.ndarray]  # the result of a run, as int8 with channels last
 
 
-def on_lowp(layer: Layer, kernel: str | None) -> Contender:
+def on_lowp(layer: Workload, kernel: str | None) -> Contender:
     stage = lowp.FloatScale(layer.scale, zero_point=layer.zero_point)
     options: dict[str, Any] = {"bias": layer.bias, "output": stage, "kernel": kernel}
     prepared: Callable[..., np.ndarray]
@@ -30,7 +30,7 @@ def on_lowp(layer: Layer, kernel: str | None) -> Contender:
     return Contender(lambda: prepared(a, out=out), lambda: out)
 
 
-def on_numpy(layer: Layer, dtype: type) -> Contender:
+def on_numpy(layer: Workload, dtype: type) -> Contender:
     """NumPy is timed on the product alone, without the bias and the rescaling."""
     a: np.ndarray = layer.a.astype(dtype) - layer.a_zero_point
     b: np.ndarray = layer.b.astype(dtype)

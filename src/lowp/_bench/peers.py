@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._bench.contenders import Contender
-from lowp._bench.layer import Layer
+from lowp._bench.workload import Workload
 from lowp._cpu import host
 
 
@@ -24,7 +24,7 @@ def _signed(codes: np.ndarray) -> np.ndarray:
     return (codes ^ np.uint8(0x80)).view(np.int8)
 
 
-def _onnx_model(layer: Layer, unsigned_weights: bool) -> bytes:
+def _onnx_model(layer: Workload, unsigned_weights: bool) -> bytes:
     from onnx import TensorProto, helper, numpy_helper
 
     n, b = len(layer.bias), layer.b.transpose(0, 3, 1, 2).copy() if layer.is_conv else layer.b
@@ -56,7 +56,7 @@ def _onnx_model(layer: Layer, unsigned_weights: bool) -> bytes:
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
-def _on_onnxruntime(layer: Layer, threads: int, *, unsigned_weights: bool) -> Contender:
+def _on_onnxruntime(layer: Workload, threads: int, *, unsigned_weights: bool) -> Contender:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -68,7 +68,7 @@ def _on_onnxruntime(layer: Layer, threads: int, *, unsigned_weights: bool) -> Co
     return Contender(partial(session.run_with_iobinding, binding), lambda: _signed(y.numpy()))
 
 
-def _litert_model(layer: Layer) -> bytes:
+def _litert_model(layer: Workload) -> bytes:
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
@@ -113,7 +113,7 @@ def _litert_model(layer: Layer) -> bytes:
     return bytes(builder.Output())
 
 
-def _on_litert(layer: Layer, threads: int, *, resolver: str) -> Contender:
+def _on_litert(layer: Workload, threads: int, *, resolver: str) -> Contender:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     interpreter = Interpreter(
@@ -124,7 +124,7 @@ def _on_litert(layer: Layer, threads: int, *, resolver: str) -> Contender:
     return Contender(interpreter.invoke, partial(interpreter.get_tensor, interpreter.get_output_details()[0]["index"]))
 
 
-def _on_torch(layer: Layer, threads: int, *, engine: str) -> Contender:
+def _on_torch(layer: Workload, threads: int, *, engine: str) -> Contender:
     import torch
 
     torch.backends.quantized.engine = engine
@@ -150,7 +150,7 @@ def _on_torch(layer: Layer, threads: int, *, engine: str) -> Contender:
 
 
 class Peer(NamedTuple):
-    build: Callable[[Layer, int], Contender]
+    build: Callable[[Workload, int], Contender]
     packages: tuple[str, ...]
     avx2_setting: str | None = None  # the environment variable that holds it to AVX2
     x86_only: bool = False

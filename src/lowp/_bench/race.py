@@ -10,16 +10,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from lowp._bench.contenders import on_lowp, on_numpy
-from lowp._bench.layer import Layer, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.turns import best_seconds
+from lowp._bench.workload import Shape, Workload
 
 _PEER_TOLERANCE = 1  # each library rounds its output stage in its own way
 
 
 def race(shape: Shape, peers: Sequence[str], *, kernel: str | None, threads: int, rounds: int) -> dict[str, Any]:
     """Each contender's `seconds` per call, its `gops`, its `largest_error` in output codes, and if it is `exact`."""
-    layer = Layer.random(shape)
+    layer = Workload.random(shape)
     contenders = {"lowp": on_lowp(layer, kernel)}
     if not layer.is_conv:
         contenders["numpy"] = on_numpy(layer, np.float32)

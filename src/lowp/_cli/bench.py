@@ -12,9 +12,9 @@ from typing import Any
 from tqdm import tqdm
 
 import lowp
-from lowp._bench.layer import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
+from lowp._bench.workload import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._cli import bench_blocks, bench_gpu, bench_models, bench_options
 from lowp._cpu import choose_kernel, host, peak_gops
 from lowp._model_files import is_model

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lowp._bench.layer import Shape
+from lowp._bench.workload import Shape
 
 SHAPES = ["1x4096x4096", "128x384x1536", "512x512x512", "1024x1024x1024"]
 _DTYPES = ("float32", "float16", "int8")

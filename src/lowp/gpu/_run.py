@@ -16,7 +16,7 @@ from lowp.gpu._plan import Schedule
 from lowp.gpu._shaders import Shader, finish_shader, product_shader
 
 
-class Window(NamedTuple):
+class BoundViews(NamedTuple):
     """A binding, and the WGSL `View`s that find a block's elements in it."""
 
     binding: Binding
@@ -30,14 +30,14 @@ def _pack_view(view: View, start: int, block: Block) -> bytes:
     return struct.pack("=5I12x", *strides, start)
 
 
-def _window(buffer: Buffer, view: View, block: Block) -> Window:
+def _window(buffer: Buffer, view: View, block: Block) -> BoundViews:
     first = view.start(block.corner) * view.itemsize
     offset = first - first % buffer.device.limits.binding_alignment
     end = round_up(first + view.span(block.extent) * view.itemsize, UNIT)
-    return Window(Binding(buffer, offset, end - offset), _pack_view(view, (first - offset) // view.itemsize, block))
+    return BoundViews(Binding(buffer, offset, end - offset), _pack_view(view, (first - offset) // view.itemsize, block))
 
 
-def _upload_table(schedule: Schedule, block: Block) -> Window:
+def _upload_table(schedule: Schedule, block: Block) -> BoundViews:
     """The WGSL `Table` for a block: the overflow flag, then the block's part of each small array."""
     parts, views, start = [np.zeros(1, np.int32)], b"", 0
     for name, values in schedule.arithmetic.table.items():
@@ -45,16 +45,16 @@ def _upload_table(schedule: Schedule, block: Block) -> Window:
         parts.append(values.reshape(-1)[view.start(block.corner) :][: view.span(block.extent)])
         views += _pack_view(view, start, block)
         start += len(parts[-1])
-    return Window(schedule.device.upload(np.concatenate(parts)).whole(), views)
+    return BoundViews(schedule.device.upload(np.concatenate(parts)).whole(), views)
 
 
-def _new_totals(schedule: Schedule, block: Block) -> Window:
+def _new_totals(schedule: Schedule, block: Block) -> BoundViews:
     shape = (block.extent[BATCH], block.extent[M], block.extent[N])
     view = dense_view(TOTAL_BYTES, shape, len(block.extent) - 3, constant_along=K)
-    return Window(schedule.device.zeros(math.prod(shape) * TOTAL_BYTES).whole(), _pack_view(view, 0, block))
+    return BoundViews(schedule.device.zeros(math.prod(shape) * TOTAL_BYTES).whole(), _pack_view(view, 0, block))
 
 
-def _dispatch(schedule: Schedule, shader: Shader, block: Block, windows: Sequence[Window]) -> None:
+def _dispatch(schedule: Schedule, shader: Shader, block: Block, windows: Sequence[BoundViews]) -> None:
     batch, rows, depth, columns = block.extent[BATCH:]
     uniform = struct.pack("=4I", batch, rows, depth, columns)
     uniform += b"".join(window.views for window in windows) + schedule.arithmetic.scalars
@@ -71,7 +71,7 @@ def run(schedule: Schedule, a: Buffer, b: Buffer, c: Buffer | None) -> DeviceArr
     aligned = all(size % 4 == 0 for size in (box[K], steps[K], *([] if panels else [box[N], steps[N]])))
     product = product_shader(tile, arithmetic.files, panels=panels, aligned=aligned, partial=split_depth)
 
-    def operands(block: Block) -> list[Window]:
+    def operands(block: Block) -> list[BoundViews]:
         return [_window(a, views["a"], block), _window(b, views["b"], block)]
 
     for block in result_blocks(box, steps):

@@ -35,6 +35,8 @@ def _saturate(low: Value, high: Value, element: Type) -> Value:
 class Neon(Isa):
     features: tuple[str, ...] = ("neon",)
     registers = 32
+    byte_multiply = "long"
+    shifts_bytes = True
     a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
     pairs_interleave = False
 
@@ -83,7 +85,7 @@ class Neon(Isa):
 
 class NeonDot(Neon):
     features: tuple[str, ...] = ("neon", "dotprod")
-    dots_bytes = True
+    byte_multiply = "quads by lane"
 
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
         return widening_instruction("sdot", sums.type, sums, b, a)  # only the last operand can be a lane

@@ -10,6 +10,7 @@ class Avx2(X86):
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
     lanes = 8
     a_is_unsigned = False
+    byte_multiply = "pairs"
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         name = "pmaddubs.w" if self.lanes == 16 else "pmadd.ub.sw"

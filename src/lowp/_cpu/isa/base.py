@@ -18,7 +18,10 @@ class Isa:
     registers = 16
     a_is_unsigned = True  # in `dot_quads`
     pairs_interleave = True  # in the weights of `multiply_tap_pair`; or else the first tap's all come first
-    dots_bytes = False  # whether `dot_quads` is one instruction
+    # Its instruction for bytes: "quads" or "quads by lane" add four products in 32 bits, "pairs" adds two in 16, and
+    # "long" only widens each to 16.
+    byte_multiply: str | None = None
+    shifts_bytes = False  # whether a shift can work within each byte
     masks_stores = False  # whether storing some of a vector's bytes is one instruction
 
     def __repr__(self) -> str:
@@ -27,6 +30,11 @@ class Isa:
     @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
+
+    @property
+    def dots_bytes(self) -> bool:
+        """Whether `dot_quads` is one instruction."""
+        return self.byte_multiply in ("quads", "quads by lane")
 
     def quad_order(self) -> list[int]:
         """Which of a vector's bytes each lane of `quads` holds: vector i has bytes 4i to 4i + 3 of every sixteen."""
@@ -39,6 +47,21 @@ class Isa:
     def in_register(self, offset: Value) -> Value:
         """An offset that an inner loop should keep as it is, rather than work out again."""
         return offset
+
+    def load_floats(self, source: Value, size: int) -> Value:
+        """A vector of float32, from floats of `size` bytes."""
+        code, lanes = source.code, self.lanes
+        if size > 2:
+            return source.load((F32 if size == 4 else F64) * lanes).to(F32)
+        if {"f16c", "avx512f", "neon"}.intersection(self.features):
+            halves = f"<{lanes} x half>"  # which is no `Type`, since nothing computes in it
+            loaded = code.emit(I16 * lanes, f"load {halves}, {source.typed}, align 1")
+            return code.emit(F32 * lanes, f"fpext {halves} {loaded.text} to {(F32 * lanes).text}")
+        bits = source.load(I16 * lanes).to(I32)  # LLVM would call a library
+        magnitude = (bits & 0x7FFF) << 13
+        normal = magnitude + (magnitude >= 31 << 23).select(code.value(224 << 23, bits.type), 112 << 23)
+        subnormal = ((bits & 0x3FF).to(F32) * 2.0**-24).view(I32)
+        return ((magnitude < 1 << 23).select(subnormal, normal) | bits & INT32[0]).view(F32)
 
     def store_first(self, target: Value, values: Value, count: Value) -> None:
         """Stores just the first `count` lanes if it `masks_stores`, and otherwise all of them."""

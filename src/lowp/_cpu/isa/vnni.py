@@ -9,7 +9,7 @@ from lowp._cpu.llvm.ir import I32, Value
 class AvxVnni(X86):
     features: tuple[str, ...] = ("avx2", "fma", "f16c", "avxvnni")
     lanes = 8
-    dots_bytes = True
+    byte_multiply = "quads"
 
     def _accumulate(self, instruction: str, sums: Value, x: Value, y: Value) -> Value:
         # LLVM 20 wants int32 operands here; later versions upgrade that form to their own.

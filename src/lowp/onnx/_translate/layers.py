@@ -19,7 +19,7 @@ from lowp.onnx._translate.values import Deferred, Encoding, Value, tensor
 _UNBOUNDED = (-np.inf, np.inf)
 
 
-class Layer(NamedTuple):
+class Contraction(NamedTuple):
     """Exact sums, with output channels as their last axis."""
 
     multiply: Callable[..., Tensor]  # takes the keywords `bias`, `output` and `factor` of `build.product`
@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 class Sums(Deferred):
     """The result of MatMulInteger or ConvInteger, perhaps cast to float32."""
 
-    layer: Layer
+    layer: Contraction
     is_cast: bool = False
 
     @property
@@ -92,7 +92,7 @@ def _is_one_element(x: Tensor) -> bool:
 class Scaled(Deferred):
     """`clip(float32(sums + bias) * (factor * scale) + float_bias, *bounds)`. The terms broadcast to the sums."""
 
-    layer: Layer
+    layer: Contraction
     scale: Tensor
     factor: Tensor | None = None
     bias: Tensor | None = None

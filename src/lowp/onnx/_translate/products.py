@@ -16,7 +16,7 @@ from lowp._spec.stages import Accumulator
 from lowp.onnx._node import Node
 from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import Dequantized, has_one_scale, is_single, per_tensor
-from lowp.onnx._translate.layers import Layer, Scaled, Sums, split_scale
+from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import channels_first, channels_last, transposed
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
@@ -41,7 +41,7 @@ def _along_rows(values: Tensor) -> Tensor:
     return build.reshape(values, (*values.shape, 1)) if values.ndim == 1 else values
 
 
-def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: Value | None) -> Layer:
+def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: Value | None) -> Contraction:
     rows, columns, shape = _as_matrices(tensor(a), tensor(b))
     row_zeros = constant(0, a.dtype) if a_zero_point is None else tensor(a_zero_point)
     column_zeros = constant(0, b.dtype) if b_zero_point is None else tensor(b_zero_point)
@@ -61,7 +61,7 @@ def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: 
         term = -column_zeros.cast(INT64) * totals
         correction = term if correction is None else correction + term
     multiply = partial(build.product, rows, columns, **zero_points)
-    return Layer(multiply, partial(build.reshape, shape=shape), shape, -1 if b.ndim > 1 else None, correction)
+    return Contraction(multiply, partial(build.reshape, shape=shape), shape, -1 if b.ndim > 1 else None, correction)
 
 
 def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple[int, int], ...]]:
@@ -72,7 +72,9 @@ def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple
     return x, ((0, 0),) * (x.ndim - 2)
 
 
-def convolution_layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Layer:
+def convolution_layer(
+    node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None
+) -> Contraction:
     if w.ndim not in (3, 4):
         raise NotImplementedError(
             f"lowp convolves in one or two dimensions, but w has shape {w.shape}; "
@@ -101,7 +103,7 @@ def convolution_layer(node: Node, x: Value, x_zero_point: Value | None, w: Value
     def arrange(y: Tensor) -> Tensor:
         return channels_first(build.reshape(y, (batch, *pixels, channels)))
 
-    return Layer(multiply, arrange, (batch, channels, *pixels), -1 - len(axes))
+    return Contraction(multiply, arrange, (batch, channels, *pixels), -1 - len(axes))
 
 
 def _as_images(x: Tensor) -> Tensor:
@@ -110,7 +112,7 @@ def _as_images(x: Tensor) -> Tensor:
     return build.reshape(last, (last.shape[0], 1, *last.shape[1:])) if x.ndim == 3 else last
 
 
-def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Layer:
+def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Contraction:
     if "Conv" in node.kind:
         return convolution_layer(node, x, x_zero_point, w, w_zero_point)
     return product_layer(_flipped(node, "A", x), x_zero_point, _flipped(node, "B", w), w_zero_point)
@@ -128,7 +130,7 @@ def _flipped(node: Node, operand: str, x: Value) -> Value:
     return transposed(x, axes)
 
 
-def scaled(layer: Layer, x_scale: Tensor, w_scale: Tensor, alpha: float = 1.0, **terms: Any) -> Scaled:
+def scaled(layer: Contraction, x_scale: Tensor, w_scale: Tensor, alpha: float = 1.0, **terms: Any) -> Scaled:
     """With onnxruntime's order of operations for the real value of one unit of a sum."""
     factor, scale = split_scale((x_scale if alpha == 1 else alpha * x_scale) * w_scale)
     return Scaled(layer, scale, factor, **terms)

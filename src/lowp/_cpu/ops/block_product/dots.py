@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lowp._cpu.isa.arm import Neon, instruction, widening_instruction
+from lowp._cpu.isa.arm import instruction, widening_instruction
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import BOOL, I8, I16, I32, Value
@@ -113,10 +113,11 @@ class _Long(_Narrow):
         return _in_order_on_arm(self.wide + instruction("addp", vector, *pairs))
 
 
+_SUMS: dict[str | None, type[Sum]] = {"quads by lane": _ByLane, "pairs": _Pairs, "long": _Long}
+
+
 def new_sum(isa: Isa, form: Format, start: Value) -> Sum:
-    if isinstance(isa, Neon):
-        return (_ByLane if isa.dots_bytes else _Long)(isa, form, start)
-    return (_Pairs if isinstance(isa, Avx2) else Sum)(isa, form, start)
+    return _SUMS.get(isa.byte_multiply, Sum)(isa, form, start)
 
 
 class Quads:
@@ -128,7 +129,7 @@ class Quads:
 
     def __getitem__(self, quad: int) -> Value:
         isa = self._isa
-        if not (isinstance(isa, Neon) and isa.dots_bytes):
+        if isa.byte_multiply != "quads by lane":
             return (self._codes + I32.size * quad).load(I32).splat(isa.lanes).view(I8)
         index, lane = divmod(quad, isa.lanes)
         if index not in self._vectors:

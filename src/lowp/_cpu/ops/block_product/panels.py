@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._cpu.isa.arm import Neon
-from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts
@@ -62,7 +60,7 @@ class Format(NamedTuple):
 
     def is_signed(self, isa: Isa) -> bool:
         """Whether the values have their sign flipped, for an instruction set that cannot take all of uint8."""
-        return self.value_bits == 8 and isinstance(isa, Avx2 | Neon)
+        return self.value_bits == 8 and not isa.a_is_unsigned
 
 
 class TileShape(NamedTuple):
@@ -72,13 +70,17 @@ class TileShape(NamedTuple):
     strips: int  # vectors across a panel
 
 
+# By the byte instruction and the count of registers.
+_TILE_SHAPES: dict[tuple[str | None, int], TileShape] = {
+    ("quads", 32): TileShape(6, 4),
+    ("quads", 16): TileShape(5, 2),
+    ("pairs", 32): TileShape(4, 4),
+    ("quads by lane", 32): TileShape(4, 4),
+}
+
+
 def tile_shape(isa: Isa) -> TileShape:
-    """Guesses, from counting registers."""
-    if isinstance(isa, Neon):
-        return TileShape(4, 4) if isa.dots_bytes else TileShape(4, 2)
-    if isa.registers == 32:
-        return TileShape(6, 4) if isa.dots_bytes else TileShape(4, 4)
-    return TileShape(5, 2) if isa.dots_bytes else TileShape(4, 2)
+    return _TILE_SHAPES.get((isa.byte_multiply, isa.registers), TileShape(4, 2))
 
 
 def panel_columns(isa: Isa) -> int:

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from lowp._cpu.isa.arm import Neon
 from lowp._cpu.isa.base import Isa, look_up_each
-from lowp._cpu.llvm.ir import F32, I8, I16, I32, Value, concatenate
+from lowp._cpu.llvm.ir import F32, I8, I32, Value, concatenate
 from lowp._cpu.llvm.records import Integer, Pointer, Signature
 from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
-from lowp._cpu.ops.product.floats import load_floats
 from lowp._cpu.sizes import CACHE_LINE
 from lowp._spec.blocks import QUAD, Field, fields
 
@@ -28,15 +26,6 @@ class OnPanel(Signature):
     runs: Integer
     group_runs: Integer
     table: Pointer
-
-
-def load_floats(isa: Isa, source: Value, size: int) -> Value:
-    """A vector of float32, from floats of `size` bytes."""
-    if size == 2 and {"f16c", "avx512f", "neon"}.intersection(isa.features):
-        halves = f"<{isa.lanes} x half>"  # which is no `Type`, since nothing computes in it
-        loaded = source.code.emit(I16 * isa.lanes, f"load {halves}, {source.typed}, align 1")
-        return source.code.emit(F32 * isa.lanes, f"fpext {halves} {loaded.text} to {(F32 * isa.lanes).text}")
-    return load_floats(source, isa.lanes, size)
 
 
 def _look_up(isa: Isa, table: Value, indices: Value) -> Value:
@@ -63,7 +52,7 @@ class Header:
 
     def _load(self, term: int, strip: int) -> Value:
         column = term * panel_columns(self._isa) + strip * self._isa.lanes
-        return load_floats(self._isa, self._start + column * self._size, self._size)
+        return self._isa.load_floats(self._start + column * self._size, self._size)
 
     def term(self, term: int, strip: int) -> Value:
         return self._kept[term, strip] if self._kept else self._load(term, strip)
@@ -98,7 +87,7 @@ class Run:
         if field.width == 8:
             return word
         # x86 cannot shift bytes. What a wider shift brings in from a neighbour is masked off.
-        element, repeat = (I8, 1) if isinstance(self._isa, Neon) else (I32, 0x01010101)
+        element, repeat = (I8, 1) if self._isa.shifts_bytes else (I32, 0x01010101)
         lanes = word.view(element)
         moved = lanes.shift_in_zeros(down) if down >= 0 else lanes << -down
         return (moved & ((2**field.width - 1) << field.place) * repeat).view(I8)
@@ -109,7 +98,7 @@ class Run:
             return self._header.term(term, strip)
         place = self._start + size * ((segment * form.terms + term) * self._columns + strip * lanes)
         if not form.group_bytes:
-            return load_floats(self._isa, place, size)
+            return self._isa.load_floats(place, size)
         return self._header.term(term, strip) * place.load(I8 * lanes).to(I32).to(F32)
 
 

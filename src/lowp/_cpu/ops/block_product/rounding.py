@@ -17,7 +17,6 @@ from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.llvm.ir import F32, I8, I16, I32, Module, Value, interleave
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.block_product.panels import tile_shape
-from lowp._cpu.ops.block_product.reading import load_floats
 from lowp._cpu.program import Task
 from lowp._spec.blocks import LARGEST_X, LEAST_PEAK, RUN
 
@@ -72,7 +71,7 @@ def _reduce_each(runs: Sequence[Sequence[Value]], combine: Callable[[Value, Valu
 def _round_runs(isa: Isa, source: Value, size: int, targets: list[RoundedRun], segment: int, lowest: Value) -> None:
     code = source.code
     runs = [
-        [load_floats(isa, source + size * (RUN * run + first), size) for first in range(0, RUN, isa.lanes)]
+        [isa.load_floats(source + size * (RUN * run + first), size) for first in range(0, RUN, isa.lanes)]
         for run in range(RUNS_AT_ONCE)
     ]
     # As bits, NaN is greater than any number.

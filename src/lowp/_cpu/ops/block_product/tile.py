@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 
 from lowp._cpu.isa.base import Isa
-from lowp._cpu.isa.vnni import AvxVnni
 from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Pointer
 from lowp._cpu.ops.block_product.dots import Quads, Sum, new_sum
@@ -42,7 +41,7 @@ def _segment_sums(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], 
     sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in rows]
     quads = range(segment * count, (segment + 1) * count)
     are_nibbles = (form.bits, form.has_table, form.segment) == (_NIBBLE, False, RUN)
-    if are_nibbles and isinstance(isa, AvxVnni) and len(rows) <= _MOST_ROWS_TO_SHIFT_SUMS:
+    if are_nibbles and isa.byte_multiply == "quads" and len(rows) <= _MOST_ROWS_TO_SHIFT_SUMS:
         # High nibbles are multiplied where they lie, so their sums are 16 times too large until one shift.
         quads, high_quads = quads[: count // 2], quads[count // 2 :]
         for total in itertools.chain(*sums):

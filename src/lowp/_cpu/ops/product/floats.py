@@ -27,17 +27,6 @@ class _Floats(Record):
     row_scale: Pointer
 
 
-def load_floats(source: Value, lanes: int, size: int) -> Value:
-    if size > 2:
-        return source.load((F32 if size == 4 else F64) * lanes).to(F32)
-    # Integer steps, since LLVM calls a library for float16 on CPUs without an instruction for it.
-    bits = source.load(I16 * lanes).to(I32)
-    magnitude = (bits & 0x7FFF) << 13
-    normal = magnitude + (magnitude >= 31 << 23).select(bits.code.value(224 << 23, bits.type), 112 << 23)
-    subnormal = ((bits & 0x3FF).to(F32) * 2.0**-24).view(I32)
-    return ((magnitude < 1 << 23).select(subnormal, normal) | bits & _SIGN).view(F32)
-
-
 @contextmanager
 def _chunks(
     isa: Isa, job: _Floats, row: Value, start: Operand, length: Value, size: int
@@ -50,7 +39,7 @@ def _chunks(
             spare.store(code.value(0, I16 * (width * size // 2)))
             job.matrix.copy.runs(Runs(spare, 0), Runs(source, 0), count=1, length=(length - offset) * size)
         source = ragged.select(spare, source)
-        yield offset, [load_floats(source + index * isa.lanes * size, isa.lanes, size) for index in range(4)]
+        yield offset, [isa.load_floats(source + index * isa.lanes * size, size) for index in range(4)]
 
 
 def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value, Value]:

@@ -6,6 +6,7 @@ If only the bias can take it further, that is added last, in 64 bits, and checke
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import reduce
 
@@ -105,7 +106,7 @@ class PanelCode:
         biases = [self.block.bias(self.terms, self.column + at, lanes).to(I32).to(wide) for at in columns[::lanes]]
         totals = [[x.to(wide) + bias for x, bias in zip(sums, biases, strict=True)] for sums in rows]
         if wide == I64:
-            refused = reduce(Value.__or__, (concatenate([self.stage.refuses(x) for x in sums]) for sums in totals))
+            refused = reduce(operator.or_, (concatenate([self.stage.refuses(x) for x in sums]) for sums in totals))
             wanted = self.code.constant(I32, columns) < self.columns.to(I32)
             with self.code.when((refused & wanted).reduce("or")):
                 report_overflow(self.arguments["worker"])

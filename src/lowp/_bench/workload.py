@@ -63,7 +63,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class Workload:
     """int8 activations times int8 weights, plus a bias, rescaled per channel to int8. Convolutions pad "same"."""
 
     a: np.ndarray
@@ -75,7 +75,7 @@ class Layer:
     zero_point: int = 5
 
     @classmethod
-    def random(cls, shape: Shape) -> Layer:
+    def random(cls, shape: Shape) -> Workload:
         """Values span the whole 8-bit range, where a kernel that saturates shows itself."""
         random, n = np.random.default_rng(0), shape.columns
         sum_deviation = _CODE_DEVIATION**2 * math.sqrt(math.prod(shape.b) / n)
