@@ -75,6 +75,7 @@ class Conv2d(Prepared):
         self._stage = check_output(output, n)
         if isinstance(getattr(output, "row_scale", None), np.ndarray):
             raise ValueError("output's row_scale must be a scalar in a convolution; scale the result by pixel instead")
+        filters = filters if _use == _cpu.ONCE else filters.copy()
         self._filters = _cpu.Filters(
             _cpu.choose_kernel(kernel),
             filters,
