@@ -9,7 +9,7 @@ from child import in_child
 from generated import some_modules
 
 from lowp._cpu.isa.x86 import X86
-from lowp._cpu.kernels import BYTES, TABLE, usable
+from lowp._cpu.kernels import BYTES, TABLE, WORDS, usable
 from lowp._cpu.kernels.amx import CONFIGURATION
 from lowp._cpu.kernels.base import tiles
 from lowp._cpu.kernels.folded import Folded
@@ -17,6 +17,7 @@ from lowp._cpu.llvm import jit
 from lowp._cpu.ops.product.driver import fused_driver, wide_driver
 from lowp._cpu.ops.product.panel import panels
 from lowp._cpu.ops.stage import StageKind
+from lowp._cpu.ops.winograd.driver import winograd_multiply
 
 MICROKERNELS = {kernel.name: kernel.microkernels[BYTES] for kernel in TABLE if isinstance(kernel.isa, X86)}
 TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
@@ -39,7 +40,7 @@ def inner_loops(assembly):
 def test_the_full_tile_runs_its_instruction_without_spilling(name):
     micro = MICROKERNELS[name]
     modules = [(tiles,), (panels, StageKind("float32_scale", 1), False)] if micro.fuses_stage else [(tiles,)]
-    accumulators = micro.tile_strips * (1 if isinstance(micro, Folded) else micro.tile_rows // micro.row_group)
+    accumulators = 4 if name == "amx" else micro.tile_strips * (1 if isinstance(micro, Folded) else micro.tile_rows)
     for generator, *variant in modules:
         loops = inner_loops(jit.assembly(generator, micro, *variant, target=TARGET))
         full = [loop for loop in loops if len(re.findall(DOT_INSTRUCTIONS[name], loop)) >= accumulators]
@@ -54,6 +55,14 @@ def test_a_folded_tile_has_the_saturating_kernels_vector_instructions_and_no_oth
     counts = [Counter(re.findall(r"^\t(v\w+)", loop, re.MULTILINE)) for loop in loops]
     vectors = 8 * micro.tile_strips
     assert {"vpmaddubsw": vectors, "vpmaddwd": vectors, "vpaddd": vectors, "vpbroadcastd": 16} in counts
+
+
+@pytest.mark.parametrize("kernel", [row for row in TABLE if row.name in MICROKERNELS], ids=lambda row: row.name)
+def test_the_int16_tile_does_not_spill(kernel):
+    micro = kernel.microkernels[WORDS]
+    loops = inner_loops(jit.assembly(winograd_multiply, micro, micro.tile_strips, target=TARGET))
+    assert max(len(re.findall(r"vpdpwssd|vpmaddwd", loop)) for loop in loops) == micro.tile_rows * micro.tile_strips
+    assert not any(re.search(SPILL, loop) for loop in loops)
 
 
 def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
