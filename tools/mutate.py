@@ -143,7 +143,7 @@ MUTATIONS = [
     *_in(
         "_cpu/runtime/memory.py",
         _PROGRAMS,
-        {"arena: shares too soon": ("first.start < second.stop", "first.start + 1 < second.stop")},
+        {"arena: shares too soon": ("return first.start < second.stop", "return first.start + 1 < second.stop")},
     ),
     *_in(
         "_cpu/kernels/base.py",

@@ -105,3 +105,11 @@ def test_a_call_with_separate_arrays_is_not_reused_for_overlapping_ones():
     expected = oracle.matmul(a, a, output=stage)
     lowp.matmul(a, a, output=stage, out=np.empty_like(a))
     oracle.assert_same(lowp.matmul(a, a, output=stage, out=a), expected)
+
+
+def test_nor_for_an_out_that_would_overwrite_rows_before_they_are_read():
+    memory, b = Draw(3).eight_bit((4000, 64), np.uint8), Draw(4).eight_bit((64, 64), np.int8)
+    a, out, stage = memory[:3000], memory[1000:], lowp.FloatScale(2**-10, dtype=np.uint8, zero_point=128)
+    layer, expected = lowp.prepare(b, output=stage), oracle.matmul(a, b, output=stage)
+    layer(a)
+    oracle.assert_same(layer(a, out=out), expected)
