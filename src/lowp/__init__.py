@@ -8,6 +8,7 @@ from lowp._conv import conv2d, prepare_conv2d
 from lowp._cpu import get_num_threads, set_num_threads
 from lowp._cpu import kernel_names as kernels
 from lowp._dense import Dense
+from lowp._diagnosis.diagnose import diagnose
 from lowp._layer import prepare
 from lowp._matmul import explain, matmul
 from lowp._quantize import quantize
@@ -28,6 +29,7 @@ __all__ = [
     "Spec",
     "column_sums",
     "conv2d",
+    "diagnose",
     "explain",
     "get_num_threads",
     "kernels",

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
+from lowp._diagnosis import overflow
+from lowp._diagnosis.terms import Terms
 from lowp._prepared import Prepared
 from lowp._spec.checks import INT16, Integers, as_array, check_integer, check_integers, check_out
 from lowp._spec.problem import (
@@ -89,8 +91,11 @@ class Conv2d(Prepared):
 
     def __call__(self, x: ArrayLike, out: np.ndarray | None = None) -> np.ndarray:
         """The convolution of NHWC images `x`."""
-        result = self._calls.latest(out, x)
-        return self._check_and_run(as_array("x", x), out) if result is None else result
+        try:
+            result = self._calls.latest(out, x)
+            return self._check_and_run(as_array("x", x), out) if result is None else result
+        except OverflowError:
+            raise overflow.in_layer(Terms.of_convolution(np.asarray(x), self._arguments()), self._stage, 4) from None
 
     def _check_and_run(self, x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
         if (result := self._calls.repeat(out, x)) is not None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
+from lowp._diagnosis import overflow
+from lowp._diagnosis.terms import Terms
 from lowp._prepared import Prepared
 from lowp._spec.checks import INT16, as_array, check_integers, check_out
 from lowp._spec.problem import Problem, check_eight_bit, check_output, check_product, check_weights
@@ -46,9 +48,17 @@ class Layer(Prepared):
         row_scale: ArrayLike | None = None,
     ) -> np.ndarray:
         """The product with `a`. The last three arguments override the layer's own, for this call only."""
-        if a_zero_point is None and output is None and row_scale is None:
-            result = self._calls.latest(out, a)
-            return self._run(as_array("a", a), out) if result is None else result
+        try:
+            if a_zero_point is None and output is None and row_scale is None:
+                result = self._calls.latest(out, a)
+                return self._run(as_array("a", a), out) if result is None else result
+            return self._run_overridden(a, out, a_zero_point, output, row_scale)
+        except OverflowError:
+            overrides = {} if a_zero_point is None else {"a_zero_point": a_zero_point}
+            terms = Terms.of_product(np.asarray(a), self._arguments() | overrides)
+            raise overflow.in_layer(terms, output or self._stage, np.ndim(a)) from None
+
+    def _run_overridden(self, a: Any, out: Any, a_zero_point: Any, output: Any, row_scale: Any) -> np.ndarray:
         stage = self._stage if output is None else output
         if a_zero_point is None:
             a_zero_point = self._a_zero_point if self._a_zero_point.ndim else self._a_zero_point.item()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowp import _cpu
+from lowp._diagnosis import overflow
 from lowp._spec.checks import as_array, check_out
 from lowp._spec.problem import Spec, as_operand, check_matmul
 from lowp._spec.stages import RAW_SUMS, Stage
@@ -52,8 +53,13 @@ def matmul(
     choice = os.environ.get("LOWP_KERNEL") if kernel is None else (_snapshot(kernel),)
     key = right.shape, right.dtype, _snapshot(b_zero_point), _snapshot(bias), choice
     product = _checked_weights.get(key)
-    if product and (result := product.repeat(out, a_zero_point, output, left, right)) is not None:
-        return result
+    try:
+        if product and (result := product.repeat(out, a_zero_point, output, left, right)) is not None:
+            return result
+    except OverflowError:
+        raise overflow.in_matmul(
+            check_matmul(left, right, a_zero_point, b_zero_point, bias, output), left, right
+        ) from None
 
     problem, chosen = check_matmul(left, right, a_zero_point, b_zero_point, bias, output), _cpu.choose_kernel(kernel)
     if out is not None:
@@ -64,7 +70,10 @@ def matmul(
             if len(_checked_weights) >= _MOST_REMEMBERED_WEIGHTS:
                 _checked_weights.clear()
             _checked_weights[key] = product
-    return product.run(problem, out, left, right)
+    try:
+        return product.run(problem, out, left, right)
+    except OverflowError:
+        raise overflow.in_matmul(problem, left, right) from None
 
 
 @dataclass(frozen=True)

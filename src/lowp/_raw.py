@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
+from lowp._diagnosis import overflow
 from lowp._spec.checks import INT16, Integers, as_array, check_dtype, check_integer, check_integers, check_out
 from lowp._spec.problem import (
     MAX_DEPTH,
@@ -119,5 +120,8 @@ def requantize(
         check_out(out, given.shape, stage.dtype)
 
     by_row, by_column = None if rows is None else rows[..., None], None if columns is None else columns[..., None, :]
-    result = _cpu.requantize(problem, None if out is None else out[index], raw, by_row, by_column)
+    try:
+        result = _cpu.requantize(problem, None if out is None else out[index], raw, by_row, by_column)
+    except OverflowError:
+        raise overflow.in_requantize(problem, raw, by_row, by_column, given.shape) from None
     return result.reshape(given.shape) if out is None else out
