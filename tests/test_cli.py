@@ -131,13 +131,13 @@ def test_matmul_writes_the_oracles_result(cli, flags, options):
     [
         *(
             (f"{name} b.npy", name)
-            for name in ("gone.npy", "cut.npy", "empty.npy", "text.npy", "header.npy", "pickled.npy", "zipped.npz")
+            for name in ("gone.npy", "cut.npy", "empty.npy", "text.npy", "header.npy", "pickled.npy")
         ),
         ("f.npy b.npy", "float64"),
         ("a.npy a.npy", "(4, 9)"),
-        ("a.npy", "B.npy"),
+        ("a.npy", "required: B"),
         ("a.npy b.npy --a-zero-point 1.5", "a_zero_point"),
-        ("a.npy b.npy --bias 1,2,3", "a number or a .npy file"),
+        ("a.npy b.npy --bias 1,2,3", "a number or a file"),
         ("a.npy b.npy --scale 2", "accumulator does not take --scale"),
         ("a.npy b.npy --stage fixed-point --multiplier 5", "needs --right-shift"),
         ("a.npy b.npy --stage fixed-point --multiplier 5 --scale 1", "not both"),

@@ -22,7 +22,7 @@ _MARKS = {True: " ", False: "*", None: "?"}
 def _case(path: str, sizes: Sizes, inputs: Sequence[str]) -> tuple[models.Case, list[str]]:
     """A case, and the names that --size may use for it."""
     ports = open_session(path).get_inputs()
-    given = files.read_feeds(inputs, [port.name for port in ports])
+    given = files.read_feeds(inputs, ports, sizes)
     made_up = [port for port in ports if port.name not in given]
     return models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given), size_names(made_up)
 

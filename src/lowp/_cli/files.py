@@ -1,15 +1,47 @@
-"""The commands' .npy and .npz files. Any damage is one clear error, and an output appears only once it is whole."""
+"""The commands' files, in each format. Any damage is one clear error, and an output appears only once it is whole."""
 
 from __future__ import annotations
 
+import argparse
+import csv
+import math
+import os
+import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import IO
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from lowp._cli import text
+from lowp._spec.checks import INT64, either, limits
 from lowp._storage import reading, replacing
+
+if TYPE_CHECKING:
+    from lowp._graph.session import Port
+
+MAX_TEXT_BYTES = 2**28
+_SEPARATORS = {"csv": ",", "tsv": "\t", "txt": " "}
+_OUTPUT_FORMATS = {f".{name}": name for name in ("npy", "npz", *_SEPARATORS, "hex")}
+_INPUT_FORMATS = _OUTPUT_FORMATS | {".mem": "hex", ".memh": "hex", ".bin": "raw", ".raw": "raw"}
+
+
+class Wanted(NamedTuple):
+    """What a file is read as. `name` and the flags are for errors."""
+
+    name: str
+    dtypes: Sequence[np.dtype] = ()  # integers become the first that holds them; hex and raw need exactly one
+    shape: Sequence[int | None] | None = None  # for formats that hold none; None is a size that the count gives
+    dtype_flag: str = ""
+    shape_flag: str = ""
+
+
+def parse_shape(given: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+([x,]\d+)*", given):
+        raise argparse.ArgumentTypeError(f"a shape must be like 16x64, not {given!r}")
+    return tuple(map(int, re.split("[x,]", given)))
 
 
 @contextmanager
@@ -30,12 +62,6 @@ def _array(file: IO[bytes]) -> np.ndarray:
     return array
 
 
-def read_array(name: str, path: str) -> np.ndarray:
-    """`name` says what it is for, in errors."""
-    with _opened(name, path, ".npy file of numbers, as numpy.save writes it") as file:
-        return _array(file)
-
-
 def read_arrays(name: str, path: str) -> dict[str, np.ndarray]:
     with (
         _opened(name, path, ".npz file of numbers, as numpy.savez writes it") as file,
@@ -44,36 +70,166 @@ def read_arrays(name: str, path: str) -> dict[str, np.ndarray]:
         return {member.removesuffix(".npy"): _array(archive.open(member)) for member in archive.namelist()}
 
 
-def is_archive(path: str) -> bool:
-    return path.lower().endswith(".npz")
+def _member(name: str, path: str, key: str) -> np.ndarray:
+    arrays = read_arrays(name, path)
+    keys = [key] if key else list(arrays) if len(arrays) == 1 else [k for k in arrays if k.lower() == name.lower()]
+    if len(keys) != 1 or keys[0] not in arrays:
+        raise ValueError(f"{name} must be one of the arrays {list(arrays)} in {path!r}; choose it as {path}:NAME")
+    return arrays[keys[0]]
 
 
-def read_feeds(texts: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each text is NAME=FILE, a .npz of named arrays, or a .npy for the first of `names` that the others leave."""
+def _parsed(file: IO[bytes], form: str, wanted: Wanted) -> np.ndarray:
+    dtypes, size = wanted.dtypes, os.fstat(file.fileno()).st_size
+    if form in ("hex", "raw") and (len(dtypes) != 1 or dtypes[0].kind not in "biuf"):
+        raise ValueError(f"a {form} file does not say what its bits are; use {wanted.dtype_flag or 'a .npy file'}")
+    if form == "raw":
+        if size % dtypes[0].itemsize:
+            raise ValueError(f"its size must be a multiple of {dtypes[0].itemsize} bytes, for {dtypes[0]}, not {size}")
+        return np.fromfile(file, dtypes[0].newbyteorder("<")).astype(dtypes[0], copy=False)
+    if size > MAX_TEXT_BYTES:
+        raise ValueError(f"text may have at most {MAX_TEXT_BYTES} bytes, not {size}; use a .npy or raw file")
+    content = file.read().decode("utf-8-sig")
+    if form == "hex":
+        return text.read_hex(content, dtypes[0])
+    if not dtypes or dtypes[0].kind not in "biu":
+        return text.read_table(content, None).astype(dtypes[0] if dtypes else np.float64)
+    lows, highs = zip(*map(_limits, dtypes), strict=True)
+    return text.read_table(content, (min(lows), min(max(highs), INT64[1])))
+
+
+def _limits(dtype: np.dtype) -> tuple[int, int]:
+    if dtype.kind == "f":  # within which it holds every integer
+        return -(2 << np.finfo(dtype).nmant), 2 << np.finfo(dtype).nmant
+    return (0, 1) if dtype.kind == "b" else limits(dtype)
+
+
+def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """Of a table, which has two axes, or of a run of words, which has one."""
+    fix = f"; give its shape with {wanted.shape_flag}" if wanted.shape_flag else ""
+    if wanted.shape is None:
+        if values.ndim == 1 and fix:
+            raise ValueError(f"it holds {values.size} values and no shape{fix}")
+        return values.ravel() if not fix and 1 in values.shape else values
+    shape = list(wanted.shape)
+    if shape.count(None) > 1 and values.ndim == 2 and len(shape) == 2:
+        return values
+    known, described = math.prod(n for n in shape if n is not None), str(tuple(shape)).replace("None", "any")
+    if shape.count(None) > 1 or (values.size % max(known, 1) if None in shape else values.size != known):
+        raise ValueError(f"its {values.size} values do not give one array of shape {described}{fix}")
+    array = values.reshape([values.size // max(known, 1) if n is None else n for n in shape])
+    # Lines that cut across the array's axes are more likely a transposed table than a wrapped one.
+    widths = {1, *(math.prod(array.shape[axis:]) for axis in range(array.ndim))}
+    if values.ndim == 2 and values.shape[::-1] == array.shape[-2:] and values.shape[1] not in widths:
+        raise ValueError(f"it has {len(values)} lines of {values.shape[1]}, but must be {described}; transpose it")
+    return array
+
+
+def _fitted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """Integers as a wanted dtype. Whoever uses any other array judges it."""
+    dtypes = [dtype for dtype in wanted.dtypes if dtype.kind in "biuf"]
+    if array.dtype.kind not in "iu" or not dtypes or array.dtype in dtypes:
+        return array
+    low, high = (int(array.min()), int(array.max())) if array.size else (0, 0)
+    for dtype in dtypes:
+        if _limits(dtype)[0] <= low and high <= _limits(dtype)[1]:
+            return array.astype(dtype)
+    raise ValueError(f"{wanted.name} must fit {either(dtypes)}, but has values from {low} to {high}")
+
+
+def _input_format(path: str) -> str:
+    return _INPUT_FORMATS.get(Path(path).suffix.lower(), "npy")
+
+
+def holds_bits(path: str) -> bool:
+    return _input_format(path) in ("hex", "raw")
+
+
+def read_array(wanted: Wanted, path: str, *, shape_is_stated: bool = False) -> np.ndarray:
+    """In the format of its suffix, or else .npy. A .npy or .npz keeps its own shape, unless one is stated."""
+    form = _input_format(path)
+    if member := re.fullmatch(r"(.*\.npz)(?::(.+))?", path, re.IGNORECASE):
+        array = _member(wanted.name, member[1], member[2])
+    elif form == "npy":
+        with _opened(wanted.name, path, ".npy file of numbers, as numpy.save writes it") as file:
+            array = _array(file)
+    else:
+        try:
+            with reading(path) as file:
+                return _fitted(_shaped(_parsed(file, form, wanted), wanted), wanted)
+        except OSError as error:
+            raise OSError(f"cannot read {wanted.name} from {path!r}: {error.strerror or error}") from error
+        except UnicodeError as error:
+            raise ValueError(f"{wanted.name}, {path!r}, must be UTF-8 text; save it as that ({error})") from error
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{wanted.name}, {path!r}: {error}") from error
+    return _fitted(_shaped(array.ravel(), wanted) if shape_is_stated else array, wanted)
+
+
+def read_feeds(
+    texts: Sequence[str], ports: Sequence[Port], shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, np.ndarray]:
+    """Each text is NAME=FILE, a .npz of named arrays, or a file for the first of `ports` that the others leave.
+
+    `shapes` are those that --size has stated, by input.
+    """
+    stated, wanted = shapes or {}, {}
+    for port in ports:
+        declared = None if port.shape is None else [size if isinstance(size, int) else None for size in port.shape]
+        dtypes = [] if port.dtype is None else [port.dtype]
+        shape = stated.get(port.name, declared)
+        wanted[port.name] = Wanted(f"input {port.name!r}", dtypes, shape, shape_flag=f"--size {port.name}=AxB")
+
+    def read(name: str, path: str) -> tuple[str, np.ndarray]:
+        return name, read_array(wanted[name], path, shape_is_stated=name in stated)
+
     named, unnamed = list[tuple[str, np.ndarray]](), []
-    for text in texts:
+    for given in texts:
         # Both a name and a path may hold "=", so only the model's own names count.
-        if name := max((name for name in names if text.startswith(f"{name}=")), key=len, default=None):
-            named.append((name, read_array(f"input {name!r}", text.removeprefix(f"{name}="))))
-        elif is_archive(text):
-            named += read_arrays("the inputs", text).items()
+        if name := max((name for name in wanted if given.startswith(f"{name}=")), key=len, default=None):
+            named.append(read(name, given.removeprefix(f"{name}=")))
+        elif _input_format(given) == "npz":
+            arrays = read_arrays("the inputs", given)
+            named += [(key, _fitted(array, wanted.get(key, Wanted(key)))) for key, array in arrays.items()]
         else:
-            unnamed.append(text)
-    given = [name for name, _ in named]
-    if repeated := sorted({name for name in given if given.count(name) > 1}):
+            unnamed.append(given)
+    names = [name for name, _ in named]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"the inputs {repeated} are given more than once; give each one file")
-    left = [name for name in names if name not in given]
+    left = [name for name in wanted if name not in names]
     if len(unnamed) > len(left):
-        raise ValueError(f"no input is left for {unnamed[len(left)]!r}; the model takes {list(names)}")
-    return dict(named) | {name: read_array(f"input {name!r}", path) for name, path in zip(left, unnamed, strict=False)}
+        raise ValueError(f"no input is left for {unnamed[len(left)]!r}; the model takes {list(wanted)}")
+    return dict([*named, *map(read, left, unnamed)])
 
 
-def write_array(path: str, array: np.ndarray) -> None:
+def add_format_flag(parser: argparse.ArgumentParser) -> None:
+    choices = [*_OUTPUT_FORMATS.values(), "raw"]
+    parser.add_argument("--format", choices=choices, help="the output's; default: that of its suffix, or else npy")
+
+
+def output_format(args: argparse.Namespace) -> str:
+    return args.format or _OUTPUT_FORMATS.get(Path(args.output).suffix.lower(), "npy")
+
+
+def write(path: str, form: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Only a .npz holds several arrays, or their names."""
+    if form == "npz":
+        return _write_archive(path, arrays)
+    ((name, array),) = arrays.items()
+    if form != "npy" and array.dtype.kind not in "biuf":
+        raise TypeError(f"a {form} file holds only numbers, but {name!r} is {array.dtype}; write a .npy or .npz")
     with replacing(path) as file:
-        np.save(file, array, allow_pickle=False)
+        if form == "npy":
+            np.save(file, array, allow_pickle=False)
+        elif form == "raw":
+            file.write(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+        elif form == "hex":
+            text.write_hex(file, array)
+        else:
+            text.write_table(file, array, _SEPARATORS[form])
+    return None
 
 
-def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
+def _write_archive(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     """`np.savez` takes names as keywords, and so has no room for a tensor called "file"."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

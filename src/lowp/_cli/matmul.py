@@ -1,20 +1,19 @@
-"""Multiply two int8 or uint8 .npy files exactly, through any output stage."""
+"""Multiply two files of integers exactly, through any output stage."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import inspect
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import lowp
-from lowp._cli.files import read_array, write_array
-from lowp._spec.checks import INT32, check_integer, either
+from lowp._cli import files
+from lowp._cli.text import number
+from lowp._spec.checks import CODES, EIGHT_BIT, INT32, check_integer, either
 from lowp._spec.stages import Stage
 
 _STAGES: dict[str, Callable[..., Stage]] = {
@@ -38,7 +37,8 @@ _STAGE_VALUES = {
     "row_scale": "dequantize: one value, or one per row",
     "float_bias": "dequantize: added to the result",
 }
-_NUMBER_FORMS: list[Callable[[str], float]] = [int, partial(int, base=0), float]
+_REAL_VALUES = ("scale", "row_scale", "float_bias")
+_OPERANDS = {"a": CODES, "b": EIGHT_BIT}
 
 
 def _flag(name: str) -> str:
@@ -48,10 +48,15 @@ def _flag(name: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse's own pattern takes -0x80, -1e3 and -inf for flags.
     parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
-    parser.epilog = "Each VALUE is a number or a .npy file."
-    parser.add_argument("a", metavar="A.npy", help="shape (..., M, K)")
-    parser.add_argument("b", metavar="B.npy", help="shape (..., K, N)")
-    parser.add_argument("-o", "--output", required=True, metavar="Y.npy", help="replaced only by a whole result")
+    parser.epilog = "Each VALUE is a number or a file: .npy, .npz, .csv, .tsv, .txt, .hex, .mem, or raw bytes in .bin."
+    parser.add_argument("a", metavar="A", help="shape (..., M, K)")
+    parser.add_argument("b", metavar="B", help="shape (..., K, N)")
+    parser.add_argument("-o", "--output", required=True, metavar="Y", help="replaced only by a whole result")
+    files.add_format_flag(parser)
+    for name, dtypes in _OPERANDS.items():
+        choices, operand = [*map(str, dtypes)], name.upper()
+        parser.add_argument(f"--{name}-dtype", choices=choices, help=f"{operand}'s; hex and raw files need it")
+        parser.add_argument(f"--{name}-shape", type=files.parse_shape, metavar="RxC", help=f"{operand}'s, in C order")
     for name, text in _PRODUCT_VALUES.items():
         parser.add_argument(_flag(name), metavar="VALUE", help=text)
     parser.add_argument("--kernel", help="one that `lowp info` lists; all give the same bits")
@@ -68,11 +73,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _number(text: str) -> float | None:
-    for form in _NUMBER_FORMS:
-        with contextlib.suppress(ValueError):
-            return form(text)
-    return None
+def _operand(args: argparse.Namespace, name: str) -> np.ndarray:
+    dtype, shape = getattr(args, f"{name}_dtype"), getattr(args, f"{name}_shape")
+    dtypes = [np.dtype(dtype)] if dtype else _OPERANDS[name]
+    wanted = files.Wanted(name.upper(), dtypes, shape, f"--{name}-dtype", f"--{name}-shape")
+    return files.read_array(wanted, getattr(args, name), shape_is_stated=shape is not None)
+
+
+def _value_file(name: str, path: str) -> np.ndarray:
+    """Bits are read as 32-bit words, but a table keeps all of its digits."""
+    word, wide = (np.float32, np.float64) if name in _REAL_VALUES else (np.int32, np.int64)
+    dtype = np.dtype(word if files.holds_bits(path) else wide)
+    return files.read_array(files.Wanted(f"{_flag(name)} (a number or a file)", [dtype]), path)
 
 
 def _values(args: argparse.Namespace, names: dict[str, str]) -> dict[str, Any]:
@@ -80,16 +92,16 @@ def _values(args: argparse.Namespace, names: dict[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name in names:
         if (text := getattr(args, name)) is not None:
-            number = _number(text)
-            values[name] = read_array(f"{_flag(name)} (a number or a .npy file)", text) if number is None else number
+            value = number(text)
+            values[name] = _value_file(name, text) if value is None else value
     return values
 
 
 def _bound(text: str) -> float | None:
-    number = _number(text)
-    if number is None and text.lower() != "none":
+    bound = number(text)
+    if bound is None and text.lower() != "none":
         raise ValueError(f"each bound of --clamp must be a number or `none`, not {text!r}")
-    return number
+    return bound
 
 
 def _stage(args: argparse.Namespace) -> Stage:
@@ -116,7 +128,7 @@ def _stage(args: argparse.Namespace) -> Stage:
 
 def run(args: argparse.Namespace) -> None:
     stage, options = _stage(args), _values(args, _PRODUCT_VALUES)
-    a, b = read_array("A", args.a), read_array("B", args.b)
+    a, b = _operand(args, "a"), _operand(args, "b")
     if "bias" in options and np.size(options["bias"]) == 1:
         bias = check_integer("bias", options.pop("bias"), INT32)
         if 0 not in lowp.explain(a, b).shape:  # an empty b can declare any number of columns
@@ -125,4 +137,4 @@ def run(args: argparse.Namespace) -> None:
         result = lowp.matmul(a, b, output=stage, kernel=args.kernel, **options)
     except OverflowError as error:
         raise OverflowError(f"{error} (for whole sums: --stage accumulator --dtype int64)") from error
-    write_array(args.output, result)
+    files.write(args.output, files.output_format(args), {"y": result})

@@ -1,4 +1,4 @@
-"""Run a quantized .onnx or .tflite model on inputs from .npy or .npz files."""
+"""Run a quantized .onnx or .tflite model on inputs from files."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from lowp._bench.feeds import parse_size
 from lowp._cli import files
 from lowp._model_files import open_session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .onnx or .tflite file")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="X.npy in the model's order, NAME=X.npy, or X.npz")
-    parser.add_argument("-o", "--output", required=True, help="a .npy, or a .npz, which several tensors need")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="FILE in the model's order, NAME=FILE, or X.npz")
+    parser.add_argument("-o", "--output", required=True, help="a file; several tensors need a .npz")
+    files.add_format_flag(parser)
+    parser.add_argument(
+        "--size", action="append", metavar="INPUT=1x128", help="an input's shape, where its file and the model lack it"
+    )
     parser.add_argument(
         "--tensor", action="append", metavar="NAME", help="write this tensor, inner or not, instead; may be repeated"
     )
@@ -30,15 +35,16 @@ def _storable(name: str, value: Any) -> np.ndarray:
 def run(args: argparse.Namespace) -> None:
     session = open_session(args.model)
     names = list(dict.fromkeys(args.tensor or (port.name for port in session.get_outputs())))
-    if len(names) != 1 and not files.is_archive(args.output):
+    form, ports = files.output_format(args), session.get_inputs()
+    if len(names) != 1 and form != "npz":
         raise ValueError(
             f"--output must end in .npz to hold {names}, but is {args.output!r}; or choose one with --tensor"
         )
-    feeds = files.read_feeds(args.inputs, [port.name for port in session.get_inputs()])
+    shapes, inputs = dict(map(parse_size, args.size or ())), [port.name for port in ports]
+    if unknown := [name for name in shapes if name not in inputs]:
+        raise ValueError(f"--size names {unknown[0]!r}, which is no input; choose from {inputs}")
+    feeds = files.read_feeds(args.inputs, ports, shapes)
     results = {name: _storable(name, value) for name, value in zip(names, session.run(names, feeds), strict=True)}
     if args.explain:
         print(session.explain(feeds))
-    if files.is_archive(args.output):
-        files.write_arrays(args.output, results)
-    else:
-        files.write_array(args.output, results[names[0]])
+    files.write(args.output, form, results)
