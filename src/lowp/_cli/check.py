@@ -1,0 +1,89 @@
+"""Compare each layer of a model with the installed runtimes, and name the cause of any difference."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import lowp
+from lowp._bench.runtimes import RUNTIMES
+from lowp._cli import bench_models
+from lowp._diagnosis.report import runs
+from lowp._diagnosis.roundings import ROUNDINGS
+from lowp._model_files import open_session
+
+_NAME_END = 20  # characters kept at each end of a long name
+_ANSWERS = {True: "yes", False: "no", None: "?"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .onnx or .tflite file")
+    parser.add_argument("--input", action="append", help="in place of random values: FILE, NAME=FILE or X.npz")
+    parser.add_argument("--size", action="append", metavar="NAME=N", help="a free size, or an input's shape")
+    parser.add_argument("--peers", help=f"some of {','.join(bench_models.PEERS)}, or none; default: those installed")
+    parser.add_argument("--json", action="store_true", help="JSON instead of a table")
+
+
+def _causes(causes: list[str]) -> str:
+    by_fault: dict[str, list[str]] = {}
+    for rounding, plus, fault in (cause.partition("+") for cause in causes):
+        by_fault.setdefault(plus + fault, []).append(rounding)
+    names = (("any" if len(some) == len(ROUNDINGS) else "/".join(some)) + fault for fault, some in by_fault.items())
+    return " or ".join(names) or "cause unknown"
+
+
+def _cell(result: dict[str, Any] | None) -> str:
+    if result is None or not result["differing"]:
+        return "-" if result is None else "0"
+    channels = f" in channels {runs(result['channels'])}" if result["channels"] else ""
+    return f"{result['differing']:,} by up to {result['largest']}{channels}: {_causes(result['causes'])}"
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def _shortened(name: str) -> str:
+    return min(name, f"{name[:_NAME_END]}...{name[-_NAME_END:]}", key=len)
+
+
+def _print_table(rows: list[dict[str, Any]], peers: list[str]) -> None:
+    lines = [["layer", "operator", "outputs", "saturates", "wraps", *(f"differ on {peer}" for peer in peers)]]
+    for row in rows:
+        wraps = f"channels {runs(row['wrapping_channels'])}" if row["wrapping_channels"] else _ANSWERS[row["can_wrap"]]
+        outputs = "?" if row["outputs"] is None else f"{row['outputs']:,}"
+        cells = [_shortened(_printable(row["name"])), row["operator"], outputs, _ANSWERS[row["can_saturate"]], wraps]
+        lines.append(cells + [_cell(row["results"].get(peer)) for peer in peers])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print("\nsaturates: can, on x86 without VNNI. wraps: some input takes a sum past 32 bits.")
+    if not peers:
+        print("No runtime was compared: onnxruntime reads .onnx, ai-edge-litert .tflite, and openvino both.")
+    for row in rows:
+        for runtime, reason in row["refusals"].items():
+            print(_printable(f"{row['name']} is not checked on {runtime}: {reason}"))
+
+
+def run(args: argparse.Namespace) -> None:
+    from lowp._check import compare
+
+    path, session = Path(args.model), open_session(args.model)
+    if not session.lowp_nodes:
+        raise ValueError(f"{args.model!r} has no product or convolution of integers to check; quantize it first")
+    chosen = bench_models._choose_peers(args.peers)
+    peers = [name for name in chosen if path.suffix.lower() in RUNTIMES[name].suffixes]
+    if args.peers and (unfit := [name for name in chosen if name not in peers]):
+        raise ValueError(f"--peers {unfit[0]} does not read {path.suffix} files; leave it out")
+    (case,) = bench_models.cases([args.model], args.size or (), args.input or ())
+    rows = compare.layers(path, session, case.feeds(1), peers)
+    if args.json:
+        versions = {"lowp": lowp.__version__} | {name: version(RUNTIMES[name].package) for name in peers}
+        print(json.dumps({"model": args.model, "versions": versions, "layers": rows}, indent=1))
+    else:
+        _print_table(rows, peers)
+    if far := [row["name"] for row in rows if any(result["largest"] > 1 for result in row["results"].values())]:
+        raise RuntimeError(f"{len(far)} of {len(rows)} layers differ by more than one code; the first is {far[0]!r}")

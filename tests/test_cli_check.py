@@ -1,0 +1,79 @@
+"""`lowp check`."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models.building import parsed
+from tflite_models import cases
+from tflite_models.building import Model
+
+from lowp._cli import main
+
+TWO_LAYERS = """m (uint8[1, 2, 5, 5] x) => (uint8[1, 3, 5, 4] z) {
+    y = QLinearConv(x, one, middle, w, tiny, zero, one, middle, bias)
+    z = QLinearMatMul(y, one, middle, b, small, middle, one, middle)
+}"""
+
+
+def checked(capsys, *arguments):
+    status = main(["check", *map(str, arguments), "--json"])
+    return status, json.loads(capsys.readouterr().out)["layers"]
+
+
+@pytest.mark.parametrize(("weight", "bias"), [(64, 0), (65, 0), (64, 2**31 - 1)])
+def test_each_risk_and_the_channel_that_onnxruntime_wraps(tmp_path, capsys, weight, bias):
+    scales = {"one": np.float32(1), "tiny": np.float32(2**-25), "small": np.float32(0.01)}
+    codes = {"middle": np.uint8(128), "zero": np.int8(0), "b": np.arange(20, dtype=np.uint8).reshape(5, 4)}
+    layer = {"w": np.full((3, 2, 1, 1), weight, np.int8), "bias": np.int32([0, bias, 0])}
+    onnx.save(parsed(TWO_LAYERS, **scales, **codes, **layer), path := tmp_path / "m.onnx")
+    status, (conv, product) = checked(capsys, path, "--peers", "onnxruntime")
+    wrapping, result = [1] if bias else [], conv["results"]["onnxruntime"]
+    assert (status, conv["can_saturate"], conv["wrapping_channels"]) == (bool(bias), weight > 64, wrapping)
+    assert (result["channels"], "even+wrapped_sum" in result["causes"]) == (wrapping, bool(bias))
+    assert (product["can_saturate"], product["results"]["onnxruntime"]["differing"]) == (False, 0)
+    assert main(["check", str(path), "--peers", "onnxruntime"]) == status
+    assert ("in channels 1: " in capsys.readouterr().out) == bool(bias)
+
+
+@pytest.fixture
+def tflite_file(tmp_path):
+    m = Model()
+    x = m.random_input("int8", (1, 40, 40, 4))
+    options = cases.window("Conv2DOptions", cases.SAME, (1, 1), (1, 1))
+    y = m.tensor("int8", *m.coding("int8", 4), shape=(1, 40, 40, 16))  # XNNPACK needs the shape
+    m.add("CONV_2D", [x, *cases.weights(m, x, (16, 3, 3, 4), 0, 36, "plain")], y, options)
+    m.add("FULLY_CONNECTED", [y, *cases.weights(m, y, (8, 16), 0, 16, "plain")], m.result("int8"))
+    (path := tmp_path / "m.tflite").write_bytes(bytes(m))
+    return path
+
+
+def test_the_risks_need_no_runtime(tflite_file, capsys):
+    status, layers = checked(capsys, tflite_file, "--peers", "none")
+    found = [(row["operator"], row["outputs"], row["can_saturate"], row["can_wrap"]) for row in layers]
+    assert (status, found) == (0, [("CONV_2D", 25600, True, False), ("FULLY_CONNECTED", 12800, True, False)])
+    assert main(["check", str(tflite_file), "--peers", "onnxruntime"]) == 1
+    assert "does not read .tflite" in capsys.readouterr().err
+
+
+def test_litert_is_one_code_away_for_its_rounding(tflite_file, capsys):
+    pytest.importorskip("ai_edge_litert")
+    status, layers = checked(capsys, tflite_file, "--peers", "litert")
+    conv, dense = (row["results"]["litert"] for row in layers)
+    assert (status, conv["largest"], "even" in conv["causes"]) == (0, 1, True)
+    assert dense["largest"] <= 1
+
+
+@pytest.mark.model
+def test_the_channels_that_onnxruntime_wraps_in_the_published_resnet18(tmp_path, capsys):
+    from onnx_models import resnet18
+
+    onnx.save(resnet18.quantized(resnet18.resnet18(), resnet18.QuantFormat.QDQ), path := tmp_path / "m.onnx")
+    status, layers = checked(capsys, path, "--peers", "onnxruntime")
+    differing = [row for row in layers if row["results"]["onnxruntime"]["differing"]]
+    assert (status, len(layers)) == (1, 21)
+    for row in differing:
+        result = row["results"]["onnxruntime"]
+        assert "even+wrapped_sum" in result["causes"]
+        assert set() < set(result["channels"]) <= set(row["wrapping_channels"])
