@@ -207,6 +207,11 @@ def test_an_overflow_names_its_place_and_sum():
                 call()
 
 
+def test_an_overflow_of_row_sums_names_its_row():
+    with pytest.raises(OverflowError, match=r"uint32.*at \[1\] is -3"):
+        lowp.row_sums(np.int8([[1, 2], [-1, -2]]), dtype=np.uint32)
+
+
 def test_finding_an_overflow_takes_little_memory():
     a, b = np.broadcast_to(np.int8(127), (1, 2**22)), np.broadcast_to(np.int8(127), (2**22, 1))
     tracemalloc.start()

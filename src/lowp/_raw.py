@@ -39,7 +39,11 @@ def _sum_last_axis(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarra
     check_eight_bit(name, values.dtype)
     check_has_axes(name, values.shape)
     check_depth(name, values.shape[-1])
-    return _cpu.last_axis_sums(values, check_dtype("dtype", dtype, SUM_DTYPES))
+    checked = check_dtype("dtype", dtype, SUM_DTYPES)
+    try:
+        return _cpu.last_axis_sums(values, checked)
+    except OverflowError:
+        raise overflow.in_sums(_cpu.last_axis_sums(values, np.dtype(np.int64)), checked) from None
 
 
 def row_sums(a: ArrayLike, *, dtype: DTypeLike = np.int32) -> np.ndarray:

@@ -24,8 +24,12 @@ def _outside(terms: Terms, stage: Stage) -> _Found | None:
     return None
 
 
+def _where(place: Sequence[Any], total: int) -> str:
+    return f"(the sum at {list(map(int, place))} is {total})"
+
+
 def _error(stage: Stage, place: Sequence[Any], total: int) -> OverflowError:
-    return OverflowError(f"{stage._overflow_message} (the sum at {list(map(int, place))} is {total})")
+    return OverflowError(f"{stage._overflow_message} {_where(place, total)}")
 
 
 def in_layer(terms: Terms, stage: Stage, rank: int) -> OverflowError:
@@ -48,6 +52,12 @@ def in_matmul(problem: Problem, a: np.ndarray, b: np.ndarray) -> OverflowError:
             (row, column), total = found
             return _error(problem.output, [*index, *[row] * (a.ndim > 1), *[column] * (b.ndim > 1)], total)
     return OverflowError(problem.output._overflow_message)
+
+
+def in_sums(sums: np.ndarray, dtype: np.dtype) -> OverflowError:
+    """Of `row_sums` or `column_sums`, given in int64."""
+    place = np.unravel_index((sums.astype(dtype) != sums).argmax(), sums.shape)
+    return OverflowError(f"a sum does not fit {dtype}; use dtype=np.int64 {_where(place, int(sums[place]))}")
 
 
 def in_requantize(
