@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
+from lowp._diagnosis import overflow
 from lowp._spec.checks import INT16, Integers, as_array, check_dtype, check_integer, check_integers, check_out
 from lowp._spec.problem import (
     MAX_DEPTH,
@@ -39,7 +40,11 @@ def _sum_last_axis(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarra
     (check_codes if name == "a" else check_eight_bit)(name, values.dtype)
     check_has_axes(name, values.shape)
     check_depth(name, values.shape[-1])
-    return _cpu.last_axis_sums(values, check_dtype("dtype", dtype, SUM_DTYPES))
+    checked = check_dtype("dtype", dtype, SUM_DTYPES)
+    try:
+        return _cpu.last_axis_sums(values, checked)
+    except OverflowError:
+        raise overflow.in_sums(_cpu.last_axis_sums(values, np.dtype(np.int64)), checked) from None
 
 
 def row_sums(a: ArrayLike, *, dtype: DTypeLike = np.int32) -> np.ndarray:
@@ -120,5 +125,8 @@ def requantize(
         check_out(out, given.shape, stage.dtype)
 
     by_row, by_column = None if rows is None else rows[..., None], None if columns is None else columns[..., None, :]
-    result = _cpu.requantize(problem, None if out is None else out[index], raw, by_row, by_column)
+    try:
+        result = _cpu.requantize(problem, None if out is None else out[index], raw, by_row, by_column)
+    except OverflowError:
+        raise overflow.in_requantize(problem, raw, by_row, by_column, given.shape) from None
     return result.reshape(given.shape) if out is None else out
