@@ -147,7 +147,7 @@ def test_what_a_layer_shares_with_its_parent_stays_shared():
 
 def test_torch_compile_does_not_trace_into_lowp():
     converted, x = convert(mlp()), torch.randn(5, 16)
-    compiled = torch.compile(converted, backend="eager")
+    compiled = torch.compile(converted, backend="eager", fullgraph=True)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", UserWarning)
         assert torch.equal(compiled(x), converted(x))
@@ -185,11 +185,11 @@ def test_weight_and_bias_can_be_read_but_not_written():
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_transformer_encoder_leaves_its_fast_path_for_lowp(first, monkeypatch):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    ran, run = set(), lowp.Dense._run
+    monkeypatch.setattr(lowp.Dense, "_run", lambda dense, *args: ran.add(dense) or run(dense, *args))
     converted = convert(model, filter=lambda name, module: int(name.split(".")[1]) >= first)
     assert on_lowp(converted) == [f"layers.{i}.linear{j}" for i in range(first, 2) for j in (1, 2)]
     x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
-    ran, run = set(), lowp.Dense._run
-    monkeypatch.setattr(lowp.Dense, "_run", lambda dense, *args: ran.add(dense) or run(dense, *args))
     with torch.no_grad():
         assert_near(*(m(x, src_key_padding_mask=padding)[~padding] for m in (converted, model)))
     assert len(ran) == len(on_lowp(converted))
@@ -232,7 +232,7 @@ def test_what_cannot_run_is_named():
         (lambda: model(torch.empty(2, 16, device="meta")), ValueError, "input is on the meta device"),
         (lambda: model(torch.ones(2, 16, dtype=torch.int64)), TypeError, "torch.int64"),
         (lambda: model(torch.ones(2, 15)), ValueError, r"\(2, 15\)"),
-        (lambda: torch.jit.trace(model, torch.ones(2, 16)), RuntimeError, "as a constant"),
+        (lambda: torch.jit.trace(model, torch.ones(2, 16)), RuntimeError, "trace the original"),
         (lambda: convert(mlp().to("meta")), ValueError, "layer '0'.*meta device"),
         (lambda: convert(broken), ValueError, "layer '3'.*NaN"),
         (lambda: convert({}), TypeError, "model must be"),

@@ -47,8 +47,8 @@ class _Operator(NamedTuple):
 class _Frame:
     """A schedule's memory and dispatches, for one value of each symbol."""
 
-    def __init__(self, schedule: Schedule, bindings: Bindings) -> None:
-        self._bindings, self._machine = bindings, cpu.this_machine()
+    def __init__(self, schedule: Schedule, bindings: Bindings, team: cpu.Team | None = None) -> None:
+        self._bindings, self._machine = bindings, cpu.this_machine(team)
         self._starts: dict[Buffer, cpu.Late] = {}
         self._lowered: dict[Hashable, tuple[list[cpu.Late], list[cpu.Dispatch]]] = {}
         self.inputs = [self._argument(place) for place in schedule.inputs]
@@ -200,14 +200,18 @@ class Lowering:
         form = call.tensor if operator.form is None else (operator.form, layouts)
         return Prepared(call.tensor.label, operator.name, lower, [*filter(None, operands)], operator.constants, form)
 
-    def _lower(self, bindings: Bindings) -> tuple[_Frame, list[list[cpu.Dispatch]], str | None]:
-        frame = _Frame(self._schedule, bindings)
+    def _lower(
+        self, bindings: Bindings, team: cpu.Team | None = None
+    ) -> tuple[_Frame, list[list[cpu.Dispatch]], str | None]:
+        frame = _Frame(self._schedule, bindings, team)
         steps = [frame.dispatches(step) for step in self.steps]
         return frame, steps, next(filter(None, (product.overflow_message for product in self._products)), None)
 
-    def executable(self, bindings: Bindings) -> cpu.Executable:
-        frame, steps, overflow = self._lower(bindings)
-        return cpu.Executable(frame.inputs, frame.results, [dispatch for step in steps for dispatch in step], overflow)
+    def executable(self, bindings: Bindings, team: cpu.Team | None = None) -> cpu.Executable:
+        frame, steps, overflow = self._lower(bindings, team)
+        return cpu.Executable(
+            frame.inputs, frame.results, [dispatch for step in steps for dispatch in step], overflow, team
+        )
 
     def seconds(self, bindings: Bindings, arrays: Sequence[np.ndarray]) -> list[float] | None:
         """Of each step. None if lowp's settings changed meanwhile."""

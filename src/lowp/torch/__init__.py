@@ -1,4 +1,4 @@
-"""Runs a PyTorch model's linear layers on lowp, for inference on the CPU."""
+"""Runs a PyTorch model's linear layers and convolutions on lowp, for inference on the CPU."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -9,5 +9,8 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from lowp.torch._convert import convert
+from lowp.torch._pretrained import register_with_transformers as _register_with_transformers
 
 __all__ = ["convert"]
+
+_register_with_transformers()

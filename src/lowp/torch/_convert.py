@@ -2,88 +2,114 @@
 
 from __future__ import annotations
 
-import copy
-import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from lowp.torch._linear import LowpLinear
+from lowp.torch._copying import Model, check_wrappers, copy_replacing
+from lowp.torch._layer import LowpLayer
+from lowp.torch._pretrained import record_layers
+from lowp.torch._replace import CONVOLUTIONS, empty_layer, extra_attributes, is_plain, leave_fused_paths, swap
+from lowp.torch._scheme import Scheme
 
-Model = TypeVar("Model", bound=nn.Module)
-
-# A subclass that defines only these computes what its base class does.
-_HARMLESS_OVERRIDES = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
+_CONVOLUTIONS_HINT = "convolutions=True would convert its Conv1d and Conv2d layers"
+_TIED_HINT = "filter=lambda name, module: True would convert the layers that are tied to an embedding"
 
 
-def convert(model: Model, *, filter: Callable[[str, nn.Module], bool] | None = None) -> Model:
-    """A copy of `model`, in eval mode, whose nn.Linear and GPT-2-style Conv1D layers run on lowp in 8 bits.
+def convert(
+    model: Model,
+    *,
+    filter: Callable[[str, nn.Module], bool] | None = None,
+    bits: int = 8,
+    block_size: int | None = None,
+    convolutions: bool = False,
+    inplace: bool = False,
+) -> Model:
+    """A copy of `model`, in eval mode, whose nn.Linear and GPT-2-style Conv1D layers run on lowp.
 
     `filter(name, module)` chooses among those layers. Without it, all are converted but those tied to an embedding.
+    `bits` and `block_size` are `lowp.Dense`'s. `convolutions` adds nn.Conv1d and nn.Conv2d, always in 8 bits.
+    `inplace` changes `model` itself, and lets go of each float weight as soon as its layer is converted.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (name, module), or None, not {filter!r}")
-    chosen = filter or _not_tied_to_an_embedding(model)
-    # MultiheadAttention never calls its out_proj, and only reads the weights.
-    refused = {id(module.out_proj) for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if id(module) in refused or not (_is_plain_linear(module) and chosen(name, module)):
-            refused.add(id(module))
-    converted = _copy_replacing(model, {name: m for name, m in model.named_modules() if id(m) not in refused})
-    if not any(isinstance(module, LowpLinear) for module in converted.modules()):
-        warnings.warn(
-            f"nothing in this {type(model).__name__} runs on lowp: it has no plain nn.Linear or Conv1D layer that "
-            + ("filter accepts" if filter else "is not tied to an embedding"),
-            stacklevel=2,
-        )
-    converted.eval()
+    for name, flag in ("convolutions", convolutions), ("inplace", inplace):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    scheme = Scheme.checked(bits, block_size)
+    names, hints = _choose(model, filter, convolutions)
+    if inplace:
+        converted = _convert_in_place(model, names, scheme)
+    else:
+        modules = {name: model.get_submodule(name) for name in names}
+        converted = copy_replacing(model, {m: _replacement(name, m, scheme) for name, m in modules.items()})
+        _finish(converted)
+    _warn_of_floats(converted, hints)
     return converted
 
 
-def _not_tied_to_an_embedding(model: nn.Module) -> Callable[[str, Any], bool]:
-    """A tied layer saves no memory, and a language model's head loses the most accuracy."""
+def _choose(model: nn.Module, filter: Callable | None, convolutions: bool) -> tuple[list[str], Counter[str]]:
+    """The layers to convert, and how many more weights each other option would convert."""
     embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     tables = {embedding.weight.data_ptr() for embedding in embeddings} - {0}  # meta tensors have no address
-    return lambda name, module: module.weight.data_ptr() not in tables
+    # MultiheadAttention never calls its out_proj, and only reads the weights.
+    refused = {id(module.out_proj) for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    hints: Counter[str] = Counter()
+    module: Any
+    for name, module in model.named_modules(remove_duplicate=False):
+        if id(module) not in refused and is_plain(module):
+            if isinstance(module, CONVOLUTIONS) and not convolutions:
+                hints[_CONVOLUTIONS_HINT] += module.weight.numel()
+            elif filter is None and module.weight.data_ptr() in tables:
+                # A tied layer saves no memory, and a language model's head loses the most accuracy.
+                hints[_TIED_HINT] += module.weight.numel()
+            elif filter is None or filter(name, module):
+                continue
+        refused.add(id(module))
+    return [name for name, module in model.named_modules() if id(module) not in refused], hints
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
-    """Whether `module` is a linear layer with nothing added that a replacement would lose."""
-    # A model can hold a Conv1D only if transformers has been imported.
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
-    base = next((base for base in (nn.Linear, conv1d) if isinstance(module, base)), None)
-    if base is None:
-        return False
-    added = [vars(subclass) for subclass in type(module).__mro__ if subclass not in base.__mro__]
-    methods = {name for members in added for name, member in members.items() if hasattr(member, "__get__")}
-    return (
-        methods <= _HARMLESS_OVERRIDES | {"__dict__", "__weakref__"}
-        and "forward" not in vars(module)
-        and module._parameters.keys() <= {"weight", "bias"}
-        and not (module._buffers or module._modules or module._forward_hooks or module._forward_pre_hooks)
-    )
-
-
-def _copy_replacing(model: Model, layers: dict[str, nn.Module]) -> Model:
-    """A deep copy of `model`, with `layers` replaced."""
-    # In deepcopy's memo, they take their originals' places everywhere, and no float weight of theirs is copied.
-    memo: dict[int, Any] = {id(module): _replacement(name, module) for name, module in layers.items()}
-    # Pruning and the older weight_norm keep a computed weight, which deepcopy refuses.
-    members = (member for module in model.modules() for member in vars(module).values())
-    memo |= {id(m): m.detach().clone() for m in members if isinstance(m, Tensor) and not m.is_leaf}
-    for module in layers.values():
-        # A parent may read these: Conv1D's `nf`, for one.
-        layer = memo[id(module)]
-        vars(layer).update({key: copy.deepcopy(v, memo) for key, v in vars(module).items() if not hasattr(layer, key)})
-    return copy.deepcopy(model, memo)
-
-
-def _replacement(name: str, module: Any) -> LowpLinear:
+def _replacement(name: str, module: Any, scheme: Scheme) -> LowpLayer:
     try:
-        return LowpLinear(module.weight, module.bias, columns_first=isinstance(module, nn.Linear))
+        layer = empty_layer(module, scheme)
+        layer.load({"weight": module.weight, "bias": module.bias})
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot convert layer {name or type(module).__name__!r}: {error}") from error
+    return layer
+
+
+def _convert_in_place(model: Model, names: list[str], scheme: Scheme) -> Model:
+    if "" in names:
+        raise ValueError(f"inplace=True cannot replace the model itself, a lone {type(model).__name__}; leave it out")
+    check_wrappers(model, {id(model.get_submodule(name)) for name in names})
+    try:
+        for name in names:
+            module = model.get_submodule(name)
+            layer = _replacement(name, module, scheme)
+            vars(layer).update(extra_attributes(module, layer))
+            swap(model, module, layer)
+    finally:  # a model that is partly converted must still save as what it is
+        _finish(model)
+    return model
+
+
+def _finish(model: nn.Module) -> None:
+    leave_fused_paths(model)
+    record_layers(model)
+    model.eval()
+
+
+def _warn_of_floats(model: nn.Module, hints: Counter[str]) -> None:
+    layers, kind = [module for module in model.modules() if isinstance(module, LowpLayer)], type(model).__name__
+    advice, on_lowp = "; ".join(hint for hint, _ in hints.most_common()), sum(layer.weight.numel() for layer in layers)
+    if not layers:
+        reason = advice or "it has no plain nn.Linear or Conv1D layer, or filter accepts none"
+        warnings.warn(f"nothing in this {kind} runs on lowp: {reason}", stacklevel=3)
+    elif hints.total() > on_lowp:
+        share = hints.total() / (hints.total() + on_lowp)
+        warnings.warn(f"{share:.0%} of the weights in this {kind}'s layers were left in float: {advice}", stacklevel=3)
