@@ -101,7 +101,8 @@ def test_shared_layers_stay_shared_and_a_filter_replaces_the_rule_for_tied_ones(
     shared = nn.Linear(4, 4)
     model = nn.ModuleDict({"table": nn.Embedding(9, 4), "a": shared, "b": shared, "head": nn.Linear(4, 9)})
     model.head.weight = model.table.weight
-    converted = convert(model)
+    with pytest.warns(UserWarning, match="69% .* tied to an embedding"):
+        converted = convert(model)
     assert on_lowp(converted) == ["a"]
     assert converted.a is converted.b
     assert converted.head.weight is converted.table.weight is not model.table.weight

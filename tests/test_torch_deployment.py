@@ -212,6 +212,7 @@ def test_a_wrapped_forward_never_runs_the_float_model():
     assert torch.equal(convert(model, inplace=True)(x), 2 * expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_layer_stands_in_for_a_linear():
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(5, 8)
     model.kept = {"activations": [model(x)]}

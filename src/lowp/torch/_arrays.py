@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -18,7 +18,7 @@ class Lent:
     tensor: torch.Tensor
 
     def __dlpack__(self, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
-        return to_dlpack(self.tensor)
+        return _to_dlpack(self.tensor)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -49,6 +51,7 @@ def convert(
         modules = {name: model.get_submodule(name) for name in names}
         converted = copy_replacing(model, {m: _replacement(name, m, scheme) for name, m in modules.items()})
         _finish(converted)
+    _release_freed_memory()
     _warn_of_floats(converted, hints)
     return converted
 
@@ -102,6 +105,12 @@ def _finish(model: nn.Module) -> None:
     leave_fused_paths(model)
     record_layers(model)
     model.eval()
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that each layer's temporaries leave between the packed weights."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _warn_of_floats(model: nn.Module, hints: Counter[str]) -> None:

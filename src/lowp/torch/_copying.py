@@ -10,6 +10,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -49,6 +50,8 @@ def _without_compiler(member: Any) -> Any:
     """`functools.wraps` copies torch.compile's marks to other wrappers too, so the id must be this function's own."""
     while isinstance(member, FunctionType) and vars(member).get("_torchdynamo_wrapper_id") == id(member):
         member = vars(member)["_torchdynamo_orig_callable"]
+        if getattr(member, "__code__", None) is torch._dynamo.external_utils.wrap_inline(len).__code__:
+            member = member.__wrapped__  # the frame that it adds around torch's own methods
     return member
 
 

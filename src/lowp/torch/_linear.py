@@ -58,9 +58,7 @@ class LowpLinear(LowpLayer):
 
     def _forward_any(self, input: Any) -> Tensor:
         if not isinstance(input, Tensor):
-            raise TypeError(
-                f"input must be a tensor, not a {type(input).__name__}; pass one, or use torch.export in place of torch.fx"
-            )
+            raise TypeError(f"input must be a tensor, not a {type(input).__name__}; for a graph, use torch.export")
         return self._forward_nested(input) if input.is_nested else self._compute(input)
 
     def _forward_nested(self, batch: Any) -> Tensor:
