@@ -1,4 +1,7 @@
-"""Quantizing floats to blocks, with a search for the scale that leaves each block the least squared error."""
+"""Quantizing floats to blocks, with a search for the scale that leaves each block the least squared error.
+
+Each error is weighted by its value's magnitude. Unweighted, the search clips large weights, which matter most.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +42,7 @@ def _fit(blocks: np.ndarray, lowest: int, dtype: np.dtype) -> tuple[np.ndarray, 
     extreme = np.where(-low > high, low, high)
     unit = np.where(extreme == 0, np.float32(1), extreme)
     relative, codes = values / unit, np.empty_like(values)  # at most 1, so that no square overflows
+    importance = np.abs(relative)
 
     def round_to_codes(scaled: np.ndarray) -> np.ndarray:
         return np.clip(np.rint(scaled, out=scaled), lowest, -lowest - 1, out=scaled)
@@ -46,7 +50,8 @@ def _fit(blocks: np.ndarray, lowest: int, dtype: np.dtype) -> tuple[np.ndarray, 
     best_scale, best_gain = np.zeros(len(unit), dtype), np.zeros(len(unit))
     for overshoot in _OVERSHOOTS:
         round_to_codes(np.multiply(relative, np.float32(lowest - overshoot), out=codes))
-        along, square = (np.einsum("ij,ij->j", codes, other).astype(np.float64) for other in (relative, codes))
+        weighted = codes * importance
+        along, square = (np.einsum("ij,ij->j", weighted, other).astype(np.float64) for other in (relative, codes))
         scale = (along / np.maximum(square, 1) * unit).astype(dtype)  # least squares, for these codes
         ratio = scale.astype(np.float64) / unit
         gain = ratio * (2 * along - ratio * square)  # how far the squared error is below that of zeros
