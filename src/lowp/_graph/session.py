@@ -37,11 +37,11 @@ class Explanation(list[Step]):
         rows = [("ms", "native", "kernel", "operators")]
         for step in self:
             operators = ", ".join(f"{source.kind} {source.name}" for source in step.operators)
-            rows.append((f"{1000 * step.seconds:.3f}", "yes" if step.native else "no", step.kernel, operators))
+            rows.append((f"{1000 * step.seconds:.4f}", "yes" if step.native else "no", step.kernel, operators))
         width = max(len(row[2]) for row in rows)
         lines = [f"{ms:>9}  {native:6}  {kernel:{width}}  {names}".rstrip() for ms, native, kernel, names in rows]
         total, native_steps = sum(step.seconds for step in self), sum(step.native for step in self)
-        return "\n".join([*lines, f"{1000 * total:9.3f}  in all; {native_steps} of {len(self)} steps are native"])
+        return "\n".join([*lines, f"{1000 * total:9.4f}  in all; {native_steps} of {len(self)} steps are native"])
 
     __repr__ = __str__
 

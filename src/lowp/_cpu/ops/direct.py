@@ -154,7 +154,7 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, micro: RegisterTile, window: Window, groups: int, channels: int, n: int) -> Form:
         """Groups too small to fill a strip are merged, with zero weights between them."""
-        most = max(micro.strip_columns // max(n, 1), 1)
+        most = max((micro.most_columns or micro.strip_columns) // max(n, 1), 1)
         merged = max(count for count in range(1, most + 1) if groups % count == 0)
         return cls(micro, window, groups // merged, channels * merged, n * merged, merged)
 
@@ -179,7 +179,8 @@ class Form(NamedTuple):
 
     @property
     def is_possible(self) -> bool:
-        return 0 < self.depth <= MAX_SLICE_DEPTH and self.band_bytes(1, 1) <= _MOST_BAND_BYTES
+        is_thin_enough = self.n <= (self.micro.most_columns or self.n)
+        return is_thin_enough and 0 < self.depth <= MAX_SLICE_DEPTH and self.band_bytes(1, 1) <= _MOST_BAND_BYTES
 
     def cycles(self, out_shape: tuple[int, ...]) -> int:
         images, height, width, _ = out_shape
