@@ -22,7 +22,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-_CODE_STAGES = "double_rounding", "single_rounding", "q15_rounding", "integer_scale", "float32_scale", "float64_scale"
+_CODE_STAGES = (
+    "double_rounding",
+    "scaled_down",
+    "single_rounding",
+    "q15_rounding",
+    "integer_scale",
+    "float32_scale",
+    "float64_scale",
+)
 # The values of each generator argument that is no bool, by its name. A tuple holds the fields of its annotated type.
 VARIANTS: dict[str, list[Any]] = {
     "kind": [

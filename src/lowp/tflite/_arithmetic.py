@@ -9,7 +9,8 @@ import numpy as np
 
 from lowp._graph import functions
 from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUMBERS
-from lowp._graph.tensor import Tensor, apply, clip, maximum, minimum, select
+from lowp._graph.sizes import count
+from lowp._graph.tensor import Tensor, apply, clip, constant, maximum, minimum, select
 from lowp._spec.checks import check_dtype, limits
 from lowp.tflite._fixed_point import Multiplier, reciprocal, rescale, round_floats, shift_far_right, shift_right, times
 from lowp.tflite._node import (
@@ -23,7 +24,9 @@ from lowp.tflite._node import (
     fused_activation,
     scale_of,
 )
+from lowp.tflite._planes import fit_plane
 
+_LEAST_VALUES_TO_FIT = 1024  # a guess: fewer would never repay the search
 _PLAIN = (INT32, INT64, FLOAT32)
 
 
@@ -65,8 +68,26 @@ def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
     if may_shift and (shifts := _shifts_to_output(node, a, b)):
         a, b = shift_right(centred(a), shifts[0]), shift_right(centred(b), shifts[1])
         return node.to_codes(apply(primitive, a, b), activation)
-    a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
-    return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
+
+    def rescaled(a: Tensor, b: Tensor) -> Tensor:
+        a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
+        return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
+
+    if a.dtype == INT16 or max(count(a.shape), count(b.shape)) < _LEAST_VALUES_TO_FIT:
+        return rescaled(a, b)
+    codes, zeros = np.arange(limits(a.dtype)[0], limits(a.dtype)[1] + 1), [int(coding_of(x).zero_point) for x in (a, b)]
+    table = rescaled(constant(codes[:, None], a.dtype, a.coding), constant(codes, b.dtype, b.coding)).value
+    assert table is not None
+    slopes = scale_of(a) / node.scale, scale_of(b) / node.scale * (-1 if primitive == "subtract" else 1)
+    ends = node.to_codes(constant([-(2**16), 2**16], INT32), activation).value
+    assert ends is not None
+    y, (low, high) = (values.astype(np.int64) - node.coding.zero_point for values in (table, ends))
+    plane = fit_plane(codes - zeros[0], codes - zeros[1], slopes, y, (low, high))
+    if plane is None:
+        return rescaled(a, b)
+    offset = np.int64(plane.c - plane.p * zeros[0] - plane.q * zeros[1]).astype(INT32)  # may wrap, like the sum
+    steps = (a.cast(INT32) * plane.p + b.cast(INT32) * plane.q + offset) >> plane.shift
+    return node.to_codes(steps, activation)
 
 
 def _multiply(node: Node) -> Tensor:

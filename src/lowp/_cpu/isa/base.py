@@ -112,6 +112,10 @@ class Isa:
         last = shift.min(1)
         return ((x >> (shift - last)) + last) >> last
 
+    def scale_down(self, x: Value, multiplier: Value, shift: Value) -> Value:
+        """`multiply_high`, then `shift_right_rounding` by at least 2."""
+        return self.shift_right_rounding(self.multiply_high(x, multiplier), shift)
+
     def round_to_integer(self, x: Value) -> Value:
         """The nearest integer to `x < 2**31`, ties to even. Past `PAST_ANY_CODE`, any past it on the same side."""
         magic = 3 * 2**22  # floats this large have no fraction, so adding it rounds

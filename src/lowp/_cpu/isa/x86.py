@@ -21,13 +21,21 @@ class X86(Isa):
         name = "pmaddw.d" if self.lanes == 16 else "pmadd.wd"
         return sums + sums.code.call(self._intrinsic(name), sums.type, x, y)
 
-    def multiply_high(self, x: Value, multiplier: Value) -> Value:
-        # vpmuldq multiplies the even lanes where they lie, so nothing needs widening.
+    def _rounded_products(self, x: Value, multiplier: Value) -> tuple[Value, Value]:
+        """`x * multiplier + 2**30` for the even lanes and for the odd. vpmuldq takes the even ones where they lie."""
         x, multiplier = x.view(I64), multiplier.view(I64)
-        even = ((x << 32) >> 32) * ((multiplier << 32) >> 32) + 2**30
-        odd = (x >> 32) * (multiplier >> 32) + 2**30
+        return ((x << 32) >> 32) * ((multiplier << 32) >> 32) + 2**30, (x >> 32) * (multiplier >> 32) + 2**30
+
+    def multiply_high(self, x: Value, multiplier: Value) -> Value:
+        even, odd = self._rounded_products(x, multiplier)
         blend = [lane + lane % 2 * self.lanes for lane in range(self.lanes)]
         return even.shift_in_zeros(31).view(I32).shuffle(blend, (odd + odd).view(I32))
+
+    def scale_down(self, x: Value, multiplier: Value, shift: Value) -> Value:
+        # The products' high words lack only a bit that the shift would drop, and leave room to add its half.
+        even, odd = self._rounded_products(x, multiplier)
+        high_words = [(lane | 1) + lane % 2 * self.lanes for lane in range(self.lanes)]
+        return (even.view(I32).shuffle(high_words, odd.view(I32)) + (1 << (shift - 2))) >> (shift - 1)
 
     def round_to_integer(self, x: Value) -> Value:
         code, result = x.code, I32 * self.lanes

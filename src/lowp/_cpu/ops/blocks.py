@@ -10,7 +10,7 @@ from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.program import Late
 from lowp._cpu.sizes import parts
 
-CYCLES_PER_THREAD = 8_000  # less work than this is not worth handing over
+CYCLES_PER_THREAD = 3_000  # less work than this is not worth handing over
 CYCLES_PER_TASK = 10_000_000  # so that Ctrl-C is seen soon
 
 

@@ -71,6 +71,9 @@ def _arithmetic(stage: Stage) -> tuple[str, dict[str, tuple[Any, type]], dict[st
         if stage.rounding == "q15":
             vectors = {"scale": (stage._q15_multiplier, np.int32), "shift": (stage.right_shift + 14, np.int32)}
             return "q15_rounding", vectors, {}
+        negatives_are_clamped = stage._code_limits[0] >= stage.zero_point  # so their ties do not matter
+        if (stage.rounding == "double_up" or negatives_are_clamped) and np.all(stage.right_shift >= 2):
+            return "scaled_down", vectors, {}
         shifts_left = bool(np.any(stage.right_shift < 0))
         if shifts_left:
             vectors["shift"] = np.maximum(stage.right_shift, 0), np.int32

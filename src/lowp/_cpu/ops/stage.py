@@ -130,6 +130,10 @@ class StageCode:
         away = -shift & -self.parcel.ties_away.to(I32)
         return self.isa.shift_right_rounding(high + ((high & away) >> 31), shift)
 
+    def scaled_down(self, sums: Value, offset: int) -> Value:
+        """`double_rounding`, for shifts of at least 2 whose ties go up."""
+        return self.isa.scale_down(sums.to(I32), self._parameter("scale", offset), self._parameter("shift", offset))
+
     def single_rounding(self, sums: Value, offset: int) -> Value:
         product = sums.to(I32).to(I64) * self._parameter("scale", offset).to(I64)
         shift = (self._parameter("shift", offset) + 30).to(I64)

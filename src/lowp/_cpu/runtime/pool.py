@@ -32,6 +32,7 @@ from lowp._cpu.runtime.records import (
 _IDLE, _SLEEPING, _OFFERED, _RUNNING = range(4)
 # A worker spins for about 100 microseconds on Zen 4, offering its core to others as it goes.
 _PAUSES_PER_YIELD, _YIELDS_BEFORE_SLEEP = 32, 96
+_PAUSES_BEFORE_YIELDING = 256  # a model's next dispatch usually comes sooner, and a system call would delay it
 _YIELDS_PER_SIGNAL_CHECK = 8192
 _CYCLES_PER_SIGNAL_CHECK = 30_000_000
 
@@ -160,7 +161,7 @@ class PoolCode:
 
     def _spin(self, code: Function, turn: Value) -> None:
         self._isa.pause(code)
-        with code.when(turn % _PAUSES_PER_YIELD == _PAUSES_PER_YIELD - 1):
+        with code.when((turn >= _PAUSES_BEFORE_YIELDING) & (turn % _PAUSES_PER_YIELD == 0)):
             code.call("lowp_yield", None)
 
     def _define_serve(self) -> Serve:

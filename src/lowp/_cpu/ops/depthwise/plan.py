@@ -69,6 +69,8 @@ def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threa
     columns = images * parts(out_width, pixels) * parts(n, channels)
     cycles = columns * out_height * line_cycles
     threads = threads_for(cycles, threads)
-    lines = even_part(out_height, CYCLES_PER_TASK // line_cycles, 1, parts(threads, max(columns, 1)))
+    # Threads split the lines, as the layers before and after will, unless they would share too many.
+    shares = parts(threads, max(images if out_height >= threads * ring_lines else columns, 1))
+    lines = even_part(out_height, CYCLES_PER_TASK // line_cycles, 1, shares)
     tasks = columns * parts(out_height, lines)
     return Plan(lines, pixels, channels, tasks, max(1, min(threads, tasks)), cycles)

@@ -17,6 +17,7 @@ _MOST_PACKED_B_BYTES = 2 << 20
 _SHARE_OF_L2_FOR_B_USED_ONCE = 8
 _MOST_TOTALS_BYTES = 1 << 20
 _LEAST_ROWS_PER_THREAD = 8
+_CYCLES_TO_REBALANCE = 400_000  # in less, stealing a task costs more in cache than it gains
 _TALL = 4  # with this many times more rows than columns, each thread gets two blocks
 _WORTHWHILE_BALANCE = 0.95
 
@@ -66,8 +67,8 @@ def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
     sharing = parts(threads, max(shape.matrices, 1))  # threads on one matrix
     most_rows, row_unit = (max(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))
 
-    # Threads split whichever operand is larger, and each reads all of the other.
-    by_rows = m > most_rows or m > n
+    # Threads split the rows of A and of the result, or else B, whichever is larger. Each reads all of the other.
+    by_rows = m > most_rows or (m > n if shape.packs_b else m * (shape.k + n) > shape.k * n)
     if not shape.packs_b and m >= _LEAST_ROWS_PER_THREAD * sharing:  # or rows, if B's few panels would leave one idle
         by_columns = _busiest_share(n, micro.tile_columns, sharing)
         by_rows |= _busiest_share(m, row_unit, sharing) < _WORTHWHILE_BALANCE * by_columns
@@ -82,7 +83,7 @@ def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
         most_columns.append(room * micro.strip_columns // micro.strip_bytes(depth))
     if shape.wide:
         most_columns.append(_MOST_TOTALS_BYTES // (I64.size * rows))
-    if threads > 1 and not (shape.packs_b and by_rows):
+    if threads > 1 and not (by_rows and (shape.packs_b or cycles < _CYCLES_TO_REBALANCE)):
         tasks = max(min(_TASKS_PER_THREAD * threads, cycles // CYCLES_PER_THREAD), threads)
         column_blocks = parts(tasks, shape.matrices * row_blocks)
         most_columns.append(round_up(parts(n, column_blocks), micro.tile_columns))
