@@ -29,6 +29,21 @@ LAYERS = [
     ("Gemm", (3, 5), (4, 5), 0, {"transB": 1, "alpha": -2.0, "beta": 0.25}),
     ("MatMul", (2, 3, 5), (5, 4), -1, {}),
     ("MatMul", (2, 3, 5), (2, 5, 4), 2, {}),
+    (
+        "ConvTranspose",
+        (2, 3, 4, 5),
+        (3, 4, 3, 2),
+        1,
+        {"pads": [1, 0, 2, 1], "strides": [2, 3], "output_padding": [1, 0]},
+    ),
+    (
+        "ConvTranspose",
+        (1, 3, 4, 5),
+        (3, 4, 3, 3),
+        1,
+        {"auto_pad": "SAME_UPPER", "strides": [2, 1], "dilations": [1, 2]},
+    ),
+    ("ConvTranspose", (1, 2, 7), (2, 4, 3), -2, {"strides": [2], "output_shape": [14]}),
 ]
 
 
@@ -66,6 +81,14 @@ def assert_runs_as_written(proto, feeds, lowp_nodes=("layer",)):
     assert session.lowp_nodes == list(lowp_nodes)
     for found, expected in zip(session.run(None, feeds), runtime(proto, fuse=False).run(None, feeds), strict=True):
         assert_same(found, expected)
+
+
+@pytest.mark.parametrize(("w_shape", "attributes"), [((2, 2, 2, 2), {"group": 2}), ((2, 4, 2, 2), {"strides": [9, 9]})])
+def test_other_transposed_convolutions_run_in_floats(w_shape, attributes):
+    layer = "ConvTranspose", (1, 2, 3, 3), w_shape, 1, attributes
+    nodes, feeds, constants = qdq(np.random.default_rng(0), layer, per_channel=False)
+    with pytest.warns(UserWarning, match="8-bit"):
+        assert_runs_as_written(model(nodes, feeds, constants), feeds, lowp_nodes=())
 
 
 variants = st.fixed_dictionaries(

@@ -13,7 +13,7 @@ from lowp.onnx._graph import Graph
 from lowp.onnx._node import Node
 from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
-from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, weight_axis
+from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, has_integer_form, weight_axis
 
 _OF_ONNXRUNTIME = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm")
 _INTEGER_LAYERS = (
@@ -57,10 +57,10 @@ class LayerFinder:
         if name in self._constants:
             return are_weights(layer, self._constants[name])
         node = self._graph.producers.get(name)
-        if node is None or layer.attribute("transBatchB"):
+        if node is None:
             return False
         rank = len(self._shape(node.input(0)) or ())
-        if layer.kind == "Conv" and (rank or 2 + len(layer.attribute("kernel_shape", [0]))) not in (3, 4):
+        if not has_integer_form(layer, rank or 2 + len(layer.attribute("kernel_shape", [0]))):
             return False
         if self._has_one_scale(name):
             return True

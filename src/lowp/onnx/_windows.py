@@ -57,6 +57,21 @@ def with_ceil_mode(node: Node, axis: Axis, size: int) -> Axis:
     return axis._replace(after=max(last_start + axis.span - axis.before - size, 0))
 
 
+def kept_part(node: Node, index: int, axis: Axis, size: int) -> slice:
+    """The part of a transposed convolution's full result that its padding leaves, along axis `index` from the end."""
+    extra, auto_pad = node.attribute("output_padding"), node.attribute("auto_pad", "")
+    full = (size - 1) * axis.stride + axis.span + (extra[index] if extra else 0)
+    if shape := node.attribute("output_shape"):
+        length = shape[index]
+    elif auto_pad.startswith("SAME"):
+        length = min(size * axis.stride, full)
+    else:
+        return slice(axis.before, full - axis.after)
+    total = max(full - length, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return slice(before, before + length)
+
+
 def plane(axes: Sequence[Axis]) -> dict[str, Any]:
     """The keywords of `lowp.conv2d` for one axis or two. One is taken as an image a pixel high."""
     down, across = (Axis(taps=1, stride=1, dilation=1, before=0, after=0), *axes)[-2:]

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp.onnx._node import Node
 from lowp.onnx._numpy.evaluator import Operator
-from lowp.onnx._windows import Axis, window_axes, with_ceil_mode
+from lowp.onnx._windows import Axis, kept_part, window_axes, with_ceil_mode
 
 
 def _taps(axes: Sequence[Axis], counts: Sequence[int]) -> Iterator[list[slice]]:
@@ -73,7 +73,7 @@ def conv_transpose(node: Node) -> Operator:
     def run(x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None) -> list[np.ndarray]:
         (batch, channels, *sizes), per_group = x.shape, w.shape[1]
         axes = window_axes(node, sizes, w.shape[2:])
-        kept = [_kept(node, index, axes[index], sizes[index]) for index in range(-len(sizes), 0)]
+        kept = [kept_part(node, index, axes[index], sizes[index]) for index in range(-len(sizes), 0)]
         reaches = [size * axis.stride + axis.span for axis, size in zip(axes, sizes, strict=True)]
         room = [max(reach, part.stop) for reach, part in zip(reaches, kept, strict=True)]
         y = np.zeros((batch, groups * per_group, *room), x.dtype)
@@ -85,18 +85,3 @@ def conv_transpose(node: Node) -> Operator:
         return [y if bias is None else y + bias.reshape(-1, *[1] * len(sizes))]
 
     return run
-
-
-def _kept(node: Node, index: int, axis: Axis, size: int) -> slice:
-    """The part of a transposed convolution's full result that its padding leaves, along axis `index` from the end."""
-    extra, auto_pad = node.attribute("output_padding"), node.attribute("auto_pad", "")
-    full = (size - 1) * axis.stride + axis.span + (extra[index] if extra else 0)
-    if shape := node.attribute("output_shape"):
-        length = shape[index]
-    elif auto_pad.startswith("SAME"):
-        length = min(size * axis.stride, full)
-    else:
-        return slice(axis.before, full - axis.after)
-    total = max(full - length, 0)
-    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    return slice(before, before + length)

@@ -67,7 +67,7 @@ def blocked(node: Node, codes: Value, scale: Value, zero_point: Value | None) ->
 
 def are_block_weights(layer: Node, w: Any) -> bool:
     """Whether `w` has blocks that lowp can run, along the depth of this float product."""
-    if not isinstance(w, Blocked) or layer.kind == "Conv" or w.axis != layer.attribute("transB", 0):
+    if not isinstance(w, Blocked) or "Conv" in layer.kind or w.axis != layer.attribute("transB", 0):
         return False
     return w.block_size % HALF_RUN == 0 and bool(np.isfinite(w.scale).all())
 

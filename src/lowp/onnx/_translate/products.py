@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,11 +22,12 @@ from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import channels_first, channels_last, transposed
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
-from lowp.onnx._windows import plane, window_axes
+from lowp.onnx._windows import kept_part, plane, window_axes
 
 # Quantizers that multiply the two scales in float64 write a bias scale this close to the float32 product.
 _SCALE_TOLERANCE = 2**-22
 _DEEPEST_IN_INT32 = 2**31 // 255**2
+_MOST_PHASES = 64  # of a transposed convolution: each is a layer of its own
 
 
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape]:
@@ -97,13 +100,38 @@ def convolution_layer(
         x_zero_point=zero_point,
         w_zero_point=0 if w_zero_point is None else known(w_zero_point).ravel(),
     )
+    return _image_layer(multiply, len(axes))
+
+
+def _transposed_layer(
+    node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None
+) -> Contraction:
+    filters, sizes = known(w).swapaxes(0, 1), [int(size) for size in x.shape[2:]]
+    axes = window_axes(node, sizes, filters.shape[2:])
+    kept = [slice(0, 1), *(kept_part(node, index, axes[index], sizes[index]) for index in range(-len(axes), 0))][-2:]
+    window = plane(axes)
+    multiply = partial(
+        functions.transposed_convolution,
+        _as_images(tensor(x)),
+        _as_images(tensor(filters)),
+        [part.stop - part.start for part in kept],
+        stride=window["stride"],
+        dilation=window["dilation"],
+        before=[part.start for part in kept],
+        x_zero_point=per_tensor(np.ones((), FLOAT32), x_zero_point, x.dtype).zero_point,
+        w_zero_point=0 if w_zero_point is None else known(w_zero_point).ravel(),
+    )
+    return _image_layer(multiply, len(axes))
+
+
+def _image_layer(multiply: Callable[..., Tensor], rank: int) -> Contraction:
     batch, *pixels, channels = multiply().shape
-    pixels = pixels[-len(axes) :]
+    pixels = pixels[-rank:]
 
     def arrange(y: Tensor) -> Tensor:
         return channels_first(build.reshape(y, (batch, *pixels, channels)))
 
-    return Contraction(multiply, arrange, (batch, channels, *pixels), -1 - len(axes))
+    return Contraction(multiply, arrange, (batch, channels, *pixels), -1 - rank)
 
 
 def _as_images(x: Tensor) -> Tensor:
@@ -113,6 +141,8 @@ def _as_images(x: Tensor) -> Tensor:
 
 
 def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Contraction:
+    if node.kind == "ConvTranspose":
+        return _transposed_layer(node, x, x_zero_point, w, w_zero_point)
     if "Conv" in node.kind:
         return convolution_layer(node, x, x_zero_point, w, w_zero_point)
     return product_layer(_flipped(node, "A", x), x_zero_point, _flipped(node, "B", w), w_zero_point)
@@ -178,16 +208,24 @@ def dynamic_quantize_matmul(node: Node, a: Value, b: Value, b_scale: Value, *opt
 
 def weight_axis(node: Node, rank: int) -> int | None:
     """The axis along which a QDQ layer's weights may have many scales."""
-    if node.kind == "Conv" or rank < 2:
-        return 0 if rank > 1 else None
+    if "Conv" in node.kind or rank < 2:
+        return int(node.kind == "ConvTranspose") if rank > 1 else None
     return rank - 2 if node.attribute("transB") else rank - 1
+
+
+def has_integer_form(node: Node, rank: int) -> bool:
+    """Whether lowp has an integer layer for this QDQ node, with weights of this rank."""
+    phases = math.prod(node.attribute("strides") or [])
+    if node.kind == "ConvTranspose" and (node.attribute("group", 1) > 1 or phases > _MOST_PHASES):
+        return False
+    return rank in (3, 4) if "Conv" in node.kind else not node.attribute("transBatchB")
 
 
 def are_weights(node: Node, w: Value) -> bool:
     """Whether a QDQ layer can multiply by the codes behind `w`."""
-    if not isinstance(w, Dequantized) or w.codes.dtype not in EIGHT_BIT or node.attribute("transBatchB"):
+    if not isinstance(w, Dequantized) or w.codes.dtype not in EIGHT_BIT:
         return False
-    return w.encoding.axis in (None, weight_axis(node, w.ndim)) and (node.kind != "Conv" or w.ndim in (3, 4))
+    return w.encoding.axis in (None, weight_axis(node, w.ndim)) and has_integer_form(node, w.ndim)
 
 
 def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -> Scaled:
@@ -205,14 +243,14 @@ def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -
     return y
 
 
-QDQ_LAYERS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
+QDQ_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
 
 
 @translates(*QDQ_LAYERS)
 def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
     if has_one_scale(x) and are_weights(node, w):
         return _qdq_layer(node, x, w, bias)
-    if node.kind == "Conv":
+    if "Conv" in node.kind:
         raise NoGraphForm
     if are_block_weights(node, w):
         y = build.block_product(real(_flipped(node, "A", x)), w.arrays())
