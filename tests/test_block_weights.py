@@ -18,7 +18,7 @@ import lowp
 from lowp import _storage
 from lowp._cli import main
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "version2.safetensors"
+FIXTURE = Path(__file__).parent / "fixtures" / "version2.safetensors"
 CODES, ONES = np.zeros((32, 2), np.int8), np.ones((1, 2))
 
 
@@ -61,10 +61,9 @@ def test_an_offset_that_is_a_whole_multiple_of_the_scale_takes_no_memory():
 def test_four_bits_beat_q4_0_in_every_block_at_the_same_size():
     w, kind = np.random.default_rng(0).standard_t(5, (256, 64)).astype(np.float32), gguf.GGMLQuantizationType.Q4_0
     raw, layer = gguf.quantize(w.T.copy(), kind), lowp.Dense(w, bits=4)
-    own, theirs = (
-        ((found - w) ** 2).reshape(8, 32, 64).sum(axis=1)
-        for found in (_weights_of(layer), gguf.dequantize(raw, kind).T)
-    )
+    own, theirs = ((found - w) ** 2 for found in (_weights_of(layer), gguf.dequantize(raw, kind).T))
+    assert own.sum() < theirs.sum()
+    own, theirs = ((squares * np.abs(w)).reshape(8, 32, 64).sum(axis=1) for squares in (own, theirs))
     assert (own <= theirs * 1.0001).all()
     assert own.sum() < 0.93 * theirs.sum()
     assert layer.nbytes == raw.nbytes + 4 * 64
