@@ -248,7 +248,9 @@ def test_save_refuses_what_load_would(path):
 )
 def test_a_tensor_of_an_odd_dtype_is_refused(path, dtype, size):
     write_layers(path, "matmul", (2, 2), dtype=dtype, size=size)
-    with pytest.raises(ValueError, match=f"läyers.*{dtype}"):
+    # safetensors 0.4 knows none of these, and refuses the header without naming them.
+    reason = f"({dtype}|InvalidHeader)" if dtype in ("F8_E8M0", "F4", "C64", "Q3") else dtype
+    with pytest.raises(ValueError, match=f"läyers.*{reason}"):
         lowp.load(path)
 
 
