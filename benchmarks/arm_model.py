@@ -54,7 +54,7 @@ def full_tile_loops(micro: Microkernel, core: str) -> dict[str, list[str]]:
     target, size = jit.Target(TRIPLE, core), f"{micro.tile_rows}x{micro.tile_columns}"
     fused = jit.assembly(panels, micro, StageKind("double_rounding", 1), False, target=target)
     return {
-        "plain": inner_loop(jit.assembly(tiles, micro, target=target), f"tile_{size}"),
+        "plain": inner_loop(jit.assembly(tiles, micro, micro.tile_strips, target=target), f"tile_{size}"),
         "fused": inner_loop(fused, f"fused_{size}"),
     }
 

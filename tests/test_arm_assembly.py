@@ -82,8 +82,8 @@ def test_the_peak_loop_runs_the_multiply_that_tiles_do(kernel):
 
 
 def test_scheduling_for_a_newer_core_adds_none_of_its_instructions():
-    assert "smmla" not in mnemonics(assembly(tiles, "neon_dot", core="neoverse-v2"))
-    for generator, *variant in (tiles,), (entry, "aarch64"):
+    assert "smmla" not in mnemonics(assembly(tiles, "neon_dot", 2, core="neoverse-v2"))
+    for generator, *variant in (tiles, 1), (entry, "aarch64"):
         text = assembly(generator, "neon", *variant, core="neoverse-v2")
         assert not [name for name in mnemonics(text) if re.match(r"[su]dot|[su]mmla|cas|swp|ldadd|ldapr|ptrue", name)]
 
@@ -99,6 +99,6 @@ def test_the_pool_acquires_and_releases():
 @pytest.mark.parametrize("kernel", CORES)
 @pytest.mark.parametrize("triple", ["arm64-apple-macosx", "aarch64-pc-windows-msvc"])
 def test_tiles_compile_for_macos_and_windows(kernel, triple):
-    text = assembly(tiles, kernel, triple=triple)
+    text = assembly(tiles, kernel, MICROKERNELS[kernel].tile_strips, triple=triple)
     assert mnemonics(text).keys() >= MULTIPLIES[kernel]
     assert not re.search(r"\b[xw]18\b", text)  # both systems reserve this register

@@ -62,7 +62,7 @@ class Layer(Prepared):
         stage = self._stage if output is None else output
         if a_zero_point is None:
             a_zero_point = self._a_zero_point if self._a_zero_point.ndim else self._a_zero_point.item()
-        if row_scale is None and (result := self._product.late.repeat(out, a_zero_point, stage, a)) is not None:
+        if row_scale is None and (result := self._product.late.repeat(a_zero_point, stage, out, a)) is not None:
             return result
         a = as_array("a", a)
         return self._product.late.run(self._check(a, out, a_zero_point, stage, row_scale), out, a, row_scale=row_scale)

@@ -51,10 +51,11 @@ def matmul(
     right = b if type(b) is np.ndarray else as_array("b", b)
     # Checking takes longer than a small product, so a zero point and a bias that were seen before skip it.
     choice = os.environ.get("LOWP_KERNEL") if kernel is None else (_snapshot(kernel),)
-    key = right.shape, right.dtype, _snapshot(b_zero_point), _snapshot(bias), choice
+    zero_point = b_zero_point if type(b_zero_point) is int else _snapshot(b_zero_point)
+    key = right.shape, right.dtype, zero_point, None if bias is None else _snapshot(bias), choice
     product = _checked_weights.get(key)
     try:
-        if product and (result := product.repeat(out, a_zero_point, output, left, right)) is not None:
+        if product and (result := product.repeat(a_zero_point, output, out, left, right)) is not None:
             return result
     except OverflowError:
         raise overflow.in_matmul(

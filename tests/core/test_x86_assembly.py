@@ -39,7 +39,7 @@ def inner_loops(assembly):
 @pytest.mark.parametrize("name", MICROKERNELS)
 def test_the_full_tile_runs_its_instruction_without_spilling(name):
     micro = MICROKERNELS[name]
-    modules = [(tiles,), (panels, StageKind("float32_scale", 1), False)] if micro.fuses_stage else [(tiles,)]
+    modules = [(tiles, micro.tile_strips), *[(panels, StageKind("float32_scale", 1), False)] * micro.fuses_stage]
     accumulators = 4 if name == "amx" else micro.tile_strips * (1 if isinstance(micro, Folded) else micro.tile_rows)
     for generator, *variant in modules:
         loops = inner_loops(jit.assembly(generator, micro, *variant, target=TARGET))
@@ -51,7 +51,7 @@ def test_the_full_tile_runs_its_instruction_without_spilling(name):
 @pytest.mark.parametrize("name", ["avx2", "avx512bw"])
 def test_a_folded_tile_has_the_saturating_kernels_vector_instructions_and_no_others(name):
     micro = MICROKERNELS[name]
-    loops = inner_loops(jit.assembly(tiles, micro, target=TARGET))
+    loops = inner_loops(jit.assembly(tiles, micro, micro.tile_strips, target=TARGET))
     counts = [Counter(re.findall(r"^\t(v\w+)", loop, re.MULTILINE)) for loop in loops]
     vectors = 8 * micro.tile_strips
     assert {"vpmaddubsw": vectors, "vpmaddwd": vectors, "vpaddd": vectors, "vpbroadcastd": 16} in counts
@@ -67,7 +67,7 @@ def test_the_int16_tile_does_not_spill(kernel):
 
 def test_a_tile_too_tall_for_its_registers_is_seen_to_spill():
     too_tall = dataclasses.replace(MICROKERNELS["avx_vnni"], tile_rows=8)
-    loops = inner_loops(jit.assembly(tiles, too_tall, target=TARGET))
+    loops = inner_loops(jit.assembly(tiles, too_tall, too_tall.tile_strips, target=TARGET))
     assert any(re.search(SPILL, loop) for loop in loops)
 
 

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 
@@ -22,7 +22,7 @@ class Type:
     lanes: int = 0  # 0 for a scalar
 
     def __mul__(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
+        return _type(self.kind, self.bits, lanes)
 
     @property
     def size(self) -> int:
@@ -39,8 +39,9 @@ class Type:
         return f"<{self.lanes} x {scalar}>" if self.lanes else scalar
 
 
-BOOL, I8, I16, I32, I64 = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
-F32, F64, PTR = Type("f", 32), Type("f", 64), Type("p", 64)
+_type = cache(Type)  # so that each one's text is made once
+BOOL, I8, I16, I32, I64 = (_type("i", bits, 0) for bits in (1, 8, 16, 32, 64))
+F32, F64, PTR = _type("f", 32, 0), _type("f", 64, 0), _type("p", 64, 0)
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -252,7 +253,7 @@ class Function:
         self._lines.append(line)
 
     def emit(self, type: Type, instruction: str) -> Value:
-        name = self._fresh("%v")
+        name = f"%v{len(self._lines)}"
         self._lines.append(f"{name} = {instruction}")
         return Value(self, type, name)
 
@@ -270,8 +271,9 @@ class Function:
         return Value(self, element * len(numbers), f"<{lanes}>")
 
     def unify(self, x: Operand, y: Operand) -> tuple[Value, Value]:
-        types = [operand.type for operand in (x, y) if isinstance(operand, Value)]
-        type = max(types, key=lambda candidate: candidate.lanes, default=I64)
+        type = x.type if isinstance(x, Value) else I64
+        if isinstance(y, Value) and (y.type.lanes > type.lanes or not isinstance(x, Value)):
+            type = y.type
         return self.value(x, type), self.value(y, type)
 
     def stack(self, size: int) -> Value:

@@ -39,7 +39,7 @@ class PackedStage(NamedTuple):
 
 def packed_stage(stage: Stage) -> PackedStage:
     """A stage is immutable, so it can keep this."""
-    return vars(stage).get("_packed") or vars(stage).setdefault("_packed", pack_stage(stage))
+    return getattr(stage, "_packed", None) or vars(stage).setdefault("_packed", pack_stage(stage))
 
 
 @in_default_float_mode

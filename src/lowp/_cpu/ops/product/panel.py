@@ -18,12 +18,32 @@ from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
 from lowp._cpu.ops.stage import VECTORS_AT_ONCE, StageCode, StageKind, wide_type
 from lowp._cpu.program import Code, Scratch, Worker, report_overflow
+from lowp._cpu.sizes import parts
+
+
+class Tiles(Record):
+    """Only the widths that a product has are compiled. The other field is null."""
+
+    whole: Multiply
+    narrow: Multiply
+
+    @classmethod
+    def of(cls, micro: Microkernel, columns: int) -> Tiles:
+        whole_panels, other_strips = divmod(parts(columns, micro.strip_columns), micro.tile_strips)
+        return cls(
+            whole=Code(tiles, micro, (micro.tile_strips,)) if whole_panels else None,
+            narrow=Code(tiles, micro, (other_strips,)) if other_strips else None,
+        )
+
+    def multiply(self, micro: Microkernel, strips: Value, **operands: Operand) -> None:
+        chosen = (strips == micro.tile_strips).select(self.whole.pointer, self.narrow.pointer)
+        Multiply.at(chosen)(**operands)
 
 
 class PanelWork(Record):
     terms: Terms
     out: Matrix
-    multiply: Multiply
+    tiles: Tiles
     row_sums: Pointer
     start: Pointer  # one row of start values, for the block's first zero point
     centred_sums: Pointer  # each column's sum less k times its zero point
@@ -32,12 +52,14 @@ class PanelWork(Record):
     results: Pointer  # that cannot go straight to `out`
 
     @classmethod
-    def of(cls, micro: Microkernel, kind: StageKind, terms: Terms, out: Matrix, row_sums: Scratch) -> PanelWork:
+    def of(
+        cls, micro: Microkernel, kind: StageKind, terms: Terms, out: Matrix, columns: int, row_sums: Scratch
+    ) -> PanelWork:
         rows = micro.height(1)
         return cls(
             terms=terms,
             out=out,
-            multiply=Code(tiles, micro),
+            tiles=Tiles.of(micro, columns),
             row_sums=row_sums,
             start=Scratch(micro.sums_stride),
             centred_sums=Scratch(micro.sums_stride),
@@ -156,11 +178,10 @@ def define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
     return seed
 
 
-def _define_fused(
-    module: Module, micro: RegisterTile, kind: StageKind, late_bias: bool, seed: Seed, strips: int, masked: bool = False
-) -> FusedTiles:
+def _write_fused(
+    function: FusedTiles, micro: RegisterTile, kind: StageKind, late_bias: bool, seed: Seed, strips: int, masked: bool
+) -> None:
     height, width = micro.height(strips), strips * micro.strip_columns
-    function = FusedTiles.define(module, f"fused_{height}x{width}")
     panel = PanelCode(function, micro, kind, late_bias)
     with function.code.loop(0, function.block.rows - (height - 1), height) as row:
         a = Runs(function.a + row * function.a_stride, function.a_stride)
@@ -169,16 +190,12 @@ def _define_fused(
         panel.store(sums, row, 0, target, masked)
         panel.deliver(direct, row, height)
     function.code.leave(function.block.rows - function.block.rows % height)
-    return function
 
 
-def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind, late_bias: bool) -> None:
+def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind, late_bias: bool, strips: int) -> None:
     """Fused tiles for a last panel that has fewer columns than the others."""
-    seed, choose = define_seed(module, micro, kind), FusedTiles.define(module)
-    for strips in range(1, micro.tile_strips + 1):
-        with choose.code.when(choose.columns.parts(micro.strip_columns) == strips):
-            fused = _define_fused(module, micro, kind, late_bias, seed, strips, micro.isa.masks_stores)
-            choose.code.leave(fused(**choose.arguments))
+    seed = define_seed(module, micro, kind)
+    _write_fused(FusedTiles.define(module), micro, kind, late_bias, seed, strips, micro.isa.masks_stores)
 
 
 def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
@@ -196,7 +213,8 @@ def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed
     """A tile whose sums go through scratch."""
     code, work, rows = function.code, panel.work, (function.block.rows - row).min(micro.tile_rows)
     start = panel.start_values(seed, row, rows)
-    work.multiply(
+    work.tiles.multiply(
+        micro,
         start=start.start,
         start_stride=start.stride,
         a=function.a + row * function.a_stride,
@@ -225,8 +243,10 @@ def panels(module: Module, micro: Microkernel, kind: StageKind, late_bias: bool)
     has_other_tiles = function.other_tiles.pointer != 0
     if isinstance(micro, RegisterTile):
         has_other_tiles &= panel.columns < micro.tile_columns
+        fused = FusedTiles.define(module, f"fused_{micro.tile_rows}x{micro.tile_columns}")
+        _write_fused(fused, micro, kind, late_bias, seed, micro.tile_strips, masked=False)
         with code.when(~has_other_tiles & (panel.strips == micro.tile_strips) & (rows >= micro.tile_rows)):
-            done.set(_define_fused(module, micro, kind, late_bias, seed, micro.tile_strips)(**panel.arguments))
+            done.set(fused(**panel.arguments))
     with code.when(has_other_tiles):
         done.set(function.other_tiles(**panel.arguments))
     with code.loop(done.get(), rows, micro.tile_rows) as row:
