@@ -12,6 +12,7 @@ from importlib.util import cache_from_source
 from typing import NamedTuple
 
 PACKAGE = __name__.rpartition(".")[0]
+_PREFIX = f"{PACKAGE}."
 _FOLDER = os.path.dirname(globals().get("__file__") or "")  # some frozen builds set no __file__
 
 
@@ -55,7 +56,7 @@ def fingerprint() -> str | None:
     loaded = {
         name: getattr(module, "__spec__", None)
         for name, module in sys.modules.copy().items()
-        if name.startswith(f"{PACKAGE}.") and module is not None
+        if name.startswith(_PREFIX) and module is not None
     }
     # An import or a reload since the last look may have read an upgrade's files. Either makes a new spec.
     if any(spec is None or spec is not _vouched_for.get(name) for name, spec in loaded.items()):

@@ -85,9 +85,10 @@ def test_it_is_packed_only_where_it_wins_and_then_takes_the_stated_memory():
     w = np.ones((128, 3, 3, 128), np.int8)
     conv = lowp.prepare_conv2d(w, padding=1, kernel=kernels.best().name)
     conv(np.ones((1, 1, 1, 128), np.int8))
-    assert conv.nbytes < 2.2 * w.nbytes
+    without = conv.nbytes
+    assert without < 3.1 * w.nbytes  # the filters, and at most a form in int16
     conv(np.ones((1, 40, 40, 128), np.int8))
-    assert 8 * w.nbytes < conv.nbytes < 11 * w.nbytes
+    assert 8 * w.nbytes <= conv.nbytes - without < 8.5 * w.nbytes
 
 
 def test_transformed_weights_past_the_limit_are_never_made():

@@ -12,7 +12,7 @@ from lowp._cpu.ops.product import arrays
 from lowp._cpu.ops.product.lower import Product
 from lowp._cpu.ops.product.weights import PackedShape, PackedWeights, lower_packing
 from lowp._cpu.program import Argument, Array, Constant, Late, Machine, Number, Program
-from lowp._cpu.python.calls import Calls
+from lowp._cpu.python.calls import CallsByTag
 from lowp._cpu.runtime import memory
 from lowp._cpu.runtime.threads import this_machine
 from lowp._cpu.sizes import round_up
@@ -20,6 +20,7 @@ from lowp._spec.checks import INT32
 from lowp._spec.problem import Problem, Spec
 
 _ROW_COUNT_BITS = 3  # counts that agree in this many leading bits share a plan, made for up to a quarter more
+_PACKINGS = CallsByTag()
 
 
 def pack(micro: Microkernel, matrices: np.ndarray) -> PackedWeights:
@@ -27,7 +28,7 @@ def pack(micro: Microkernel, matrices: np.ndarray) -> PackedWeights:
     shape = PackedShape(micro, *matrices.shape)
     layout, source = Layout.of_result((shape.nbytes,), np.dtype(np.int8)), Array.argument(Layout.of(matrices))
     data, result = memory.empty(shape.nbytes), Argument(layout)
-    Calls().run(
+    _PACKINGS[micro].run(
         lambda _: Program(result, [source.start], [lower_packing(shape, this_machine(), source, result)]),
         data,
         matrices,

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp._graph import ops
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INTEGERS, NUMBERS, UINT8
-from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, same
+from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, equal, same
 from lowp._graph.tensor import Coding, Tensor, as_tensor, make
 from lowp._spec import checks
 from lowp._spec.blocks import BlockArrays
@@ -40,7 +40,7 @@ def _replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 def reshape(x: Tensor, shape: Iterable[Any]) -> Tensor:
     """One size may be -1."""
     sizes = as_shape(shape)
-    unknown = [axis for axis, size in enumerate(sizes) if same([size], [-1])]
+    unknown = [axis for axis, size in enumerate(sizes) if equal(size, -1)]
     if len(unknown) == 1 and (known := count(_replaced(sizes, unknown[0]))) != 0:
         sizes = _replaced(sizes, unknown[0], count(x.shape) // known)
     if any(size < 0 for size in sizes) or count(sizes) != count(x.shape):
@@ -71,7 +71,7 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step
     else:
         chosen = range(size)[start:stop:step]
         first, length = (chosen.start if chosen else 0), len(chosen)
-    if step == 1 and same([length], [size]):
+    if step == 1 and equal(length, size):
         return x
     starts = as_shape(_replaced((0,) * x.ndim, axis, first))
     steps = tuple(int(step) if each == axis else 1 for each in range(x.ndim))

@@ -9,14 +9,16 @@ import numpy as np
 
 from lowp._graph import ops
 from lowp._graph.loops import Axes, Fused, Loop, Term
-from lowp._graph.places import Place, equal, is_one, is_zero, long_axes, typical
+from lowp._graph.places import Place, long_axes, typical
 from lowp._graph.primitives import FLOAT32
-from lowp._graph.sizes import Shape, same
+from lowp._graph.sizes import Shape, equal, is_one, is_zero, same
 from lowp._graph.tensor import Source, Tensor
 
 # Guesses
 _MOST_TERMS = 400  # in a loop, so that compiling stays quick
 _LEAST_PARTIAL_ROW = 32  # shorter rows are not worth reducing one by one
+
+_Members = dict[Loop, list[tuple[Tensor, Axes]]]  # a Map's operands that each loop computes
 
 
 class Call(NamedTuple):
@@ -38,12 +40,29 @@ def _spanned(shape: Shape, axes: Axes) -> list[int | None]:
 
 
 def _is_scalar(tensor: Tensor) -> bool:
-    return tensor.value is not None and tensor.value.size == 1
+    return isinstance(tensor.op, ops.Constant) and tensor.op.value.size == 1
 
 
-def _agrees(operand: Tensor, own_axes: Axes, axes: Axes) -> bool:
-    """Whether broadcasting `operand` against a tensor of these `axes` takes it where its loop already has it."""
-    return all(own_axes[axis] == axes[axis - operand.ndim] for axis in long_axes(operand.shape))
+def _has_sizes(loop: Loop, shape: Shape, axes: Axes) -> bool:
+    return all((own := axes[axis]) is not None and equal(shape[axis], loop.domain[own]) for axis in long_axes(shape))
+
+
+def _all_agree(operands: Sequence[tuple[Tensor, Axes]], axes: Axes) -> bool:
+    """Whether broadcasting each against a tensor of these `axes` takes it where its loop already has it."""
+    return all(
+        own == axes or all(own[axis] == axes[axis - operand.ndim] for axis in long_axes(operand.shape))
+        for operand, own in operands
+    )
+
+
+def _can_absorb(loop: Loop, other: Loop) -> bool:
+    return (
+        loop.is_open
+        and other.is_open
+        and same(other.domain, loop.domain)
+        and (None in (loop.reduced, other.reduced) or loop.reduced == other.reduced)
+        and len(loop.terms) + len(other.terms) < _MOST_TERMS
+    )
 
 
 class Fusion:
@@ -127,52 +146,37 @@ class Fusion:
     # Maps
 
     def map(self, tensor: Tensor, primitive: str, operands: Sequence[Tensor], table: np.ndarray | None = None) -> None:
-        loop, axes = self._host(tensor.shape, operands)
+        members: _Members = {}
         for operand in operands:
-            if self._can_absorb(loop, axes, operand, operands):
-                loop.absorb(self.fused[operand].term.loop)
+            if fused := self.fused.get(operand):
+                members.setdefault(fused.term.loop, []).append((operand, fused.axes))
+        loop, axes = self._host(tensor.shape, operands, members)
+        for other, own in members.items():
+            if other is not loop and _can_absorb(loop, other) and _all_agree(own, axes):
+                loop.absorb(other)
         terms = [self._term(loop, axes, tensor.shape, operand) for operand in operands]
         loop.label |= dict.fromkeys(tensor.label)
         self.fused[tensor] = Fused(loop.add(primitive, tensor.dtype, *terms, values=table), axes)
 
-    def _members(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
-        return [operand for operand in operands if operand in self.fused and self.fused[operand].term.loop is loop]
-
-    def _all_agree(self, loop: Loop, axes: Axes, operands: Sequence[Tensor]) -> bool:
-        return all(_agrees(member, self.fused[member].axes, axes) for member in self._members(loop, operands))
-
-    def _host(self, shape: Shape, operands: Sequence[Tensor]) -> tuple[Loop, Axes]:
+    def _host(self, shape: Shape, operands: Sequence[Tensor], members: _Members) -> tuple[Loop, Axes]:
         """The loop of an operand, if that can also compute a result of this `shape`. Or else a new one."""
-        for term, own_axes in filter(None, map(self.fused.get, operands)):
-            loop, axes = term.loop, (None,) * (len(shape) - len(own_axes)) + own_axes
-            pairs = [(axes[axis], shape[axis]) for axis in long_axes(shape)]
-            if not all(axis is not None and equal(size, loop.domain[axis]) for axis, size in pairs):
-                continue
-            is_full = len(pairs) == len(loop.domain)
-            if not (is_full or {axis for axis, _ in pairs} == set(loop.kept)):
-                continue
-            # Once a loop has its turn it can read nothing new, and a large result would be kept for longer.
-            needs_nothing = len(self._members(loop, operands)) + sum(map(_is_scalar, operands)) == len(operands)
-            has_room = len(loop.terms) < _MOST_TERMS and (loop.is_open or (needs_nothing and not pairs))
-            if has_room and self._all_agree(loop, axes, operands):
-                return loop, axes
+        for loop, own in members.items():
+            for operand, own_axes in own:
+                axes = (None,) * (len(shape) - len(own_axes)) + own_axes
+                spanned = _spanned(shape, axes)
+                if operand.shape is not shape and not _has_sizes(loop, shape, axes):
+                    continue
+                if len(spanned) != len(loop.domain) and set(spanned) != set(loop.kept):
+                    continue
+                # Once a loop has its turn it can read nothing new, and a large result would be kept for longer.
+                is_free = loop.is_open or (not spanned and len(own) + sum(map(_is_scalar, operands)) == len(operands))
+                if is_free and len(loop.terms) < _MOST_TERMS and _all_agree(own, axes):
+                    return loop, axes
         return _new_loop(shape)
 
-    def _can_absorb(self, loop: Loop, axes: Axes, operand: Tensor, operands: Sequence[Tensor]) -> bool:
-        other = self.fused[operand].term.loop if operand in self.fused else loop
-        return (
-            other is not loop
-            and loop.is_open
-            and other.is_open
-            and same(other.domain, loop.domain)
-            and (None in (loop.reduced, other.reduced) or loop.reduced == other.reduced)
-            and len(loop.terms) + len(other.terms) < _MOST_TERMS
-            and self._all_agree(other, axes, operands)
-        )
-
     def _term(self, loop: Loop, axes: Axes, shape: Shape, operand: Tensor) -> Term:
-        if self._members(loop, [operand]):
-            return self.fused[operand].term
+        if (fused := self.fused.get(operand)) and fused.term.loop is loop:
+            return fused.term
         if _is_scalar(operand):
             return loop.add("constant", operand.dtype, values=operand.value)
         key = loop, operand, _axes_key(shape, axes)

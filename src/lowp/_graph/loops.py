@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lowp._graph.places import Place, is_one, is_zero, merged, typical
-from lowp._graph.sizes import Shape
+from lowp._graph.places import Place, merged, typical
+from lowp._graph.sizes import Shape, is_one, is_zero
 from lowp._graph.tensor import Source
 
 _FEW_COLUMNS = 4  # a guess: rows this short are slower than strided loads and stores
@@ -17,7 +17,7 @@ Axes: TypeAlias = "tuple[int | None, ...]"
 """For each axis of a tensor, the axis of the domain that it is, or was before a reduction. None is for a size of 1."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Term:
     """One value of a loop. It has an element for each point of the domain, or for each that reductions keep."""
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,10 +12,10 @@ from lowp._cpu import models as cpu
 from lowp._graph import ops
 from lowp._graph.fusion import Call
 from lowp._graph.loops import Loop
-from lowp._graph.places import Buffer, Place, equal, is_zero
+from lowp._graph.places import Buffer, Place
 from lowp._graph.primitives import DTYPES
 from lowp._graph.schedule import Schedule
-from lowp._graph.sizes import Bindings, Shape, Size, monomial, resolve, traced
+from lowp._graph.sizes import Bindings, Shape, Size, equal, form, is_zero, resolve, traced
 from lowp._graph.tensor import Source
 from lowp._spec.problem import Spec
 
@@ -78,10 +78,6 @@ class _Frame:
         return [dispatch._replace(replacements=replacements) for dispatch in dispatches]
 
 
-def _forms(shapes: Iterable[Shape]) -> Hashable:
-    return tuple(tuple(map(monomial, shape)) for shape in shapes)
-
-
 def _layout(place: Place, bindings: Bindings) -> cpu.Layout:
     return cpu.Layout(resolve(place.shape, bindings), resolve(place.strides, bindings), place.dtype)
 
@@ -90,15 +86,14 @@ def _next_column(stride: Size, dtype: np.dtype) -> str:
     return cpu.SAME if is_zero(stride) else cpu.NEXT if equal(stride, dtype.itemsize) else cpu.STRIDED
 
 
-def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) -> tuple[cpu.Expression, np.ndarray]:
+def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) -> tuple[cpu.Expression, cpu.Constant]:
     """With its constants."""
     numbers = {term: number for number, term in enumerate(loop.terms)}
     nodes, constants, loads = [], bytearray(), 0
     for term in loop.terms:
         slot = loads if term.source else 0 if term.values is None else len(constants)
-        nodes.append(
-            cpu.Node(term.primitive, _DTYPE_NAMES[term.dtype], tuple(numbers[source] for source in term.inputs), slot)
-        )
+        inputs = tuple(map(numbers.__getitem__, term.inputs))
+        nodes.append(cpu.Node(term.primitive, _DTYPE_NAMES[term.dtype], inputs, slot))
         loads += term.source is not None
         if term.values is not None:
             constants += term.values.tobytes().ljust(_WORD, b"\0")
@@ -107,7 +102,8 @@ def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) ->
         cpu.Access(not is_zero(row_stride), _next_column(column_stride, place.dtype))
         for place, column_stride, row_stride in zip(operands, axes[0][1:], axes[1][1:], strict=True)
     ]
-    return cpu.Expression(tuple(nodes), tuple(stores), tuple(accesses), loop.across), np.frombuffer(constants, np.uint8)
+    expression = cpu.Expression(tuple(nodes), tuple(stores), tuple(accesses), loop.across)
+    return expression, cpu.Constant(np.frombuffer(constants, np.uint8))
 
 
 def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
@@ -121,7 +117,7 @@ def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
     return [axes[columns], axes[rows], *(axis for i, axis in enumerate(axes) if i not in (columns, rows))]
 
 
-def _prepare_loop(kernel: cpu.Kernel, loop: Loop) -> Prepared:
+def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu.RowKernel], loop: Loop) -> Prepared:
     operands = [*loop.loads, *(place for _, place in loop.stores)]
     axes = loop.axes(operands)
     if transposing := _as_transpose(loop, axes):
@@ -129,15 +125,14 @@ def _prepare_loop(kernel: cpu.Kernel, loop: Loop) -> Prepared:
         operator = _Operator("transpose", partial(cpu.transpose.lower, kernel.isa, size), size)
     else:
         expression, constants = _expression(loop, operands, axes)
-        rows = cpu.RowKernel(kernel.isa, expression, constants)
         name = "copy" if len(loop.terms) == 1 else "map" if loop.reduced is None else "reduce"
-        operator = _Operator(name, rows.lower, expression, [rows.constants])
+        operator = _Operator(name, partial(row_kernel(expression).lower, constants), expression, [constants])
 
     def lower(machine: cpu.Machine, bindings: Bindings, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
         return operator.lower(machine, starts, [resolve(axis, bindings) for axis in axes])
 
-    form = operator.form, _forms(axes)
-    return Prepared(tuple(loop.label), operator.name, lower, operands, operator.constants, form)
+    key = operator.form, *map(form, axes)
+    return Prepared(tuple(loop.label), operator.name, lower, operands, operator.constants, key)
 
 
 class Lowering:
@@ -148,8 +143,9 @@ class Lowering:
         self._products: list[cpu.IntegerProduct | cpu.Convolution] = []
         self.steps: list[Prepared] = []
         numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
+        prepare_loop = partial(_prepare_loop, self.kernel, cache(partial(cpu.RowKernel, self.kernel.isa)))
         for step in schedule.steps:
-            prepared = _prepare_loop(self.kernel, step) if isinstance(step, Loop) else self._prepare_call(step)
+            prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
             self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
     def _product(self, call: Call, op: ops.Product) -> _Operator:
@@ -198,9 +194,9 @@ class Lowering:
             *arrays, out = (place and cpu.Array(next(unused), _layout(place, bindings)) for place in operands)
             return operator.lower(machine, *arrays, out=out)
 
-        layouts = tuple(place and (place.dtype, _forms([place.shape, place.strides])) for place in operands)
-        form = call.tensor if operator.form is None else (operator.form, layouts)
-        return Prepared(call.tensor.label, operator.name, lower, [*filter(None, operands)], operator.constants, form)
+        layouts = tuple(place and (place.dtype, form(place.shape), form(place.strides)) for place in operands)
+        key = call.tensor if operator.form is None else (operator.form, layouts)
+        return Prepared(call.tensor.label, operator.name, lower, [*filter(None, operands)], operator.constants, key)
 
     def _lower(
         self, bindings: Bindings, team: cpu.Team | None = None

@@ -9,24 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._graph.sizes import Shape, Size, Symbolic, count, traced
+from lowp._graph.sizes import Shape, Size, Symbolic, count, equal, is_one, is_zero, traced
 
 _TYPICAL_SYMBOL = 64
-
-
-def is_one(size: Size) -> bool:
-    return not isinstance(size, Symbolic) and size == 1
-
-
-def is_zero(size: Size) -> bool:
-    return not isinstance(size, Symbolic) and size == 0
-
-
-def equal(left: Size, right: Size) -> bool:
-    """Whatever the symbols' values."""
-    if isinstance(left, Symbolic):
-        return isinstance(right, Symbolic) and left.monomial == right.monomial
-    return not isinstance(right, Symbolic) and left == right
 
 
 def typical(size: Size) -> int:
@@ -40,7 +25,7 @@ def typical(size: Size) -> int:
 
 def long_axes(shape: Shape) -> list[int]:
     """Those that may have more than one element, or none."""
-    return [axis for axis, size in enumerate(shape) if not is_one(size)]
+    return [axis for axis, size in enumerate(shape) if type(size) is Symbolic or size != 1]
 
 
 @dataclass(eq=False)

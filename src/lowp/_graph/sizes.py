@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,7 +26,7 @@ class Monomial(NamedTuple):
     symbols: tuple[str, ...]  # sorted, and repeated for a power
 
     def at(self, bindings: Bindings) -> int:
-        return self.coefficient * math.prod(bindings[name] for name in self.symbols)
+        return math.prod(map(bindings.__getitem__, self.symbols), start=self.coefficient)
 
 
 class Guard(NamedTuple):
@@ -101,6 +101,9 @@ class Symbolic:
         return traced(self)
 
     def __mul__(self, other: Any) -> Any:
+        if type(other) is int:  # by far the commonest
+            coefficient, symbols = self.monomial
+            return other and Symbolic(Monomial(coefficient * other, symbols), self.trace)
         if not _is_size(other):
             return int(self) * other if isinstance(other, float | np.floating) else NotImplemented
         left, right = self.monomial, monomial(other)
@@ -152,11 +155,11 @@ class Symbolic:
     __le__ = _comparison(operator.le)
     __gt__ = _comparison(operator.gt)
     __ge__ = _comparison(operator.ge)
-    __hash__ = None  # type: ignore[assignment]  # a look-up would compare; use `monomial(size)` as the key
+    __hash__ = None  # type: ignore[assignment]  # a look-up would compare; use `form` for a key
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int | np.integer | Symbolic)
+    return isinstance(value, (int, Symbolic, np.integer))
 
 
 def as_shape(sizes: Iterable[Any]) -> Shape:
@@ -173,16 +176,37 @@ def traced(size: Size) -> int:
 
 
 def resolve(shape: Iterable[Size], bindings: Bindings) -> tuple[int, ...]:
-    return tuple(size.monomial.at(bindings) if isinstance(size, Symbolic) else size for size in shape)
+    return tuple([size.monomial.at(bindings) if isinstance(size, Symbolic) else size for size in shape])
 
 
-def same(left: Iterable[Size], right: Iterable[Size]) -> bool:
-    """Whether two shapes are equal whatever their symbols' values. It records no guard."""
-    return list(map(monomial, left)) == list(map(monomial, right))
+# These four hold whatever the symbols' values, and record no guard.
+
+
+def is_one(size: Size) -> bool:
+    return type(size) is not Symbolic and size == 1
+
+
+def is_zero(size: Size) -> bool:
+    return type(size) is not Symbolic and size == 0
+
+
+def equal(left: Size, right: Size) -> bool:
+    if type(left) is Symbolic:
+        return type(right) is Symbolic and left.monomial == right.monomial
+    return type(right) is not Symbolic and left == right
+
+
+def same(left: Sequence[Size], right: Sequence[Size]) -> bool:
+    return left is right or (len(left) == len(right) and all(map(equal, left, right)))
+
+
+def form(shape: Iterable[Size]) -> tuple[int | Monomial, ...]:
+    """A key that is equal for shapes that are the `same`."""
+    return tuple([size.monomial if isinstance(size, Symbolic) else size for size in shape])
 
 
 def is_fixed(shape: Iterable[Size]) -> bool:
-    return not any(isinstance(size, Symbolic) for size in shape)
+    return Symbolic not in map(type, shape)
 
 
 def count(shape: Iterable[Size]) -> Size:
@@ -194,14 +218,17 @@ def count(shape: Iterable[Size]) -> Size:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """As NumPy's, with as few guards as it can."""
-    rank = max(map(len, shapes))
+    longest = max(shapes, key=len)
+    if all(not shape or same(shape, longest) for shape in shapes):
+        return longest
+    rank = len(longest)
     result: list[Size] = [1] * rank
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             known = result[axis]
-            if same([known], [1]):
+            if is_one(known):
                 result[axis] = size
-            elif same([size], [1]) or size == known or size == 1:
+            elif is_one(size) or size == known or size == 1:
                 continue
             elif known == 1:
                 result[axis] = size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, count
 from lowp._spec.checks import check_dtype
 
 _MAX_GROWN_CONSTANT = 2**24  # elements; a small file must not make loading fill memory
+_MAPS = {primitive: ops.Map(primitive) for primitive in PRIMITIVES}
 
 
 class Coding(NamedTuple):
@@ -53,7 +54,7 @@ def _operator(primitive: str, *, reflected: bool = False) -> Callable[[Tensor, A
     return method
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # freezing would make each one slow to build
 class Tensor:
     """The result of `op` on `inputs`. Operators work on the stored values: only `functions` read the coding."""
 
@@ -118,12 +119,16 @@ class Tensor:
 def make(op: ops.Op, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype, coding: Coding | None = None) -> Tensor:
     """A tensor, which is a constant if its inputs all are, unless it involves a symbol or is huge."""
     tensor = Tensor(op, tuple(inputs), shape, dtype, coding, _label.get())
-    values = [source.op.value for source in tensor.inputs if isinstance(source.op, ops.Constant)]
-    if not values or len(values) < len(tensor.inputs) or not is_fixed((*shape, *getattr(op, "starts", ()))):
+    values = []
+    for source in tensor.inputs:
+        if not isinstance(source.op, ops.Constant):
+            return tensor
+        values.append(source.op.value)
+    if not values or not is_fixed((*shape, *getattr(op, "starts", ()))):
         return tensor
     if count(shape) > max(_MAX_GROWN_CONSTANT, sum(count(source.shape) for source in set(tensor.inputs))):
         return tensor
-    return replace(tensor, op=ops.Constant(reference.evaluate(tensor, values, {})), inputs=())
+    return Tensor(ops.Constant(reference.evaluate(tensor, values, {})), (), shape, dtype, coding, tensor.label)
 
 
 def placeholder(name: str, shape: Iterable[Any], dtype: Any, coding: Coding | None = None) -> Tensor:
@@ -135,7 +140,7 @@ def constant(value: Any, dtype: Any = None, coding: Coding | None = None) -> Ten
     """It keeps `value` without a copy, so nothing may write to that later."""
     array = np.asarray(int(value) if isinstance(value, Symbolic) else value, dtype)
     array = array.astype(check_dtype("a constant", array.dtype, DTYPES), copy=False)
-    return make(ops.Constant(array), [], array.shape, array.dtype, coding)
+    return Tensor(ops.Constant(array), (), array.shape, array.dtype, coding, _label.get())
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:
@@ -157,7 +162,7 @@ def apply(primitive: str, *operands: Any) -> Tensor:
     """One of `PRIMITIVES`, other than `select` and the casts. The result has no coding."""
     inputs = _alike(primitive, operands)
     dtype = BOOL if PRIMITIVES[primitive].compares else inputs[0].dtype
-    return make(ops.Map(primitive), inputs, broadcast_shapes(*(x.shape for x in inputs)), dtype)
+    return make(_MAPS[primitive], inputs, broadcast_shapes(*[x.shape for x in inputs]), dtype)
 
 
 def select(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:

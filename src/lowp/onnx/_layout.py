@@ -22,7 +22,10 @@ Item = TypeVar("Item")
 def with_channels_last(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same values, with fewer transposes on the way."""
     new: dict[Tensor, Tensor] = {}
-    for tensor in reference.ordered(outputs):
+    tensors = reference.ordered(outputs)
+    if not any(map(_is_from_nhwc, tensors)):
+        return list(outputs)
+    for tensor in tensors:
         inputs = tuple(new[source] for source in tensor.inputs)
         rebuilt = tensor if inputs == tensor.inputs else replace(tensor, inputs=inputs)
         if any(map(_is_from_nhwc, inputs)):

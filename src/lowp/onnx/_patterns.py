@@ -59,14 +59,15 @@ def _match(graph: Graph, pattern: Any, name: str, found: dict[str, str]) -> dict
     if isinstance(pattern, float):
         value = _constant(graph, name)
         return found if value is not None and value.ndim == 0 and math.isclose(value, pattern, rel_tol=1e-7) else None
-    (kind, *parts), node = pattern, graph.producers.get(name)
+    kind, node = pattern[0], graph.producers.get(name)
     if node is None or node.kind != kind or (kind == "ReduceMean" and not _keeps_last_axis(graph, node)):
         return None
     for inputs in (node.inputs, node.inputs[::-1]) if kind in _COMMUTATIVE else (node.inputs,):
-        attempt: dict[str, str] | None = found
-        for part, source in zip(parts, inputs, strict=False):
-            attempt = None if attempt is None else _match(graph, part, source, attempt)
-        if attempt is not None:
+        attempt: Any = found
+        for part, source in zip(pattern[1:], inputs, strict=False):
+            if (attempt := _match(graph, part, source, attempt)) is None:
+                break
+        else:
             return attempt
     return None
 

@@ -11,7 +11,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -90,13 +90,15 @@ def _parse(file: BinaryIO, folder: str | None) -> Contents:
 
 
 def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.ndarray]:
-    raw = None
+    raw: Any = None
     if (size := end - file.tell()) < _LARGE_BYTES:
         tensor = onnx.TensorProto.FromString(file.read(size))
     else:
         header = bytearray()
         for raw_end in _fields(file, end, _RAW_DATA, header):
-            raw = file.read(raw_end - file.tell())
+            raw = np.empty(raw_end - file.tell(), np.uint8)  # which has huge pages, and so fills sooner than bytes do
+            if file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
+                raise DecodeError("the file was cut short while it was read")
         tensor = onnx.TensorProto.FromString(bytes(header))
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
@@ -107,7 +109,7 @@ def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.
     if raw is not None:
         if dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little":
             return tensor.name, np.frombuffer(raw, dtype).reshape(tensor.dims)
-        tensor.raw_data = raw  # such as 4-bit codes, two to a byte
+        tensor.raw_data = bytes(raw)  # such as 4-bit codes, two to a byte
     return tensor.name, to_array(tensor.name, tensor, folder)
 
 

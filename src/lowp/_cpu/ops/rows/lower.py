@@ -21,11 +21,11 @@ _TASKS_PER_THREAD = 2
 
 
 class RowKernel:
-    """An expression with its constants, ready for operands of any size."""
+    """An expression, ready for any constants and for operands of any size."""
 
-    def __init__(self, isa: Isa, expression: Expression, constants: np.ndarray) -> None:
+    def __init__(self, isa: Isa, expression: Expression) -> None:
         passes, nodes = Passes(expression), expression.nodes
-        self._code, self.constants = Code(driver.row_kernel, isa, (expression,)), Constant(constants)
+        self._code = Code(driver.row_kernel, isa, (expression,))
         self._across, self._reduces, self._passes = expression.across, expression.reduces, passes.count
         self._width = driver.widest(isa, expression)
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
@@ -33,7 +33,9 @@ class RowKernel:
         strided = sum(access.next_column == STRIDED for access in expression.operands)
         self._cycles_per_element = (sum(passes.streams) + len(expression.operands)) / (2 * isa.lanes) + strided
 
-    def lower(self, machine: Machine, starts: Sequence[Late], axes: Sequence[Sequence[int]]) -> list[Dispatch]:
+    def lower(
+        self, constants: Late, machine: Machine, starts: Sequence[Late], axes: Sequence[Sequence[int]]
+    ) -> list[Dispatch]:
         """`axes` are the columns, the rows and any others. Each is its length, then each operand's stride."""
         n, m, *batch = (axis[0] for axis in axes)
         matrices = math.prod(batch)
@@ -64,7 +66,7 @@ class RowKernel:
             starts=[driver.Start(data=start) for start in (*starts, *map(Scratch, scratch))],
             axes=Constant(np.array(axes, np.int64)),
             axis_count=len(axes),
-            constants=self.constants,
+            constants=constants,
         )
         tasks = matrices * row_blocks * column_blocks
         return [Dispatch(self._code, driver.RowsTask, job, tasks, min(threads, tasks), cycles)]
