@@ -15,13 +15,36 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import block_problems
 import isa_models
 import problems
+from core import test_graph_operators as operators
 from draws import STAGE_FORMS, Draw
+from graph.test_native import check_random_graph
 
 _SEEDS_PER_BATCH = 500
+_SEEDS_PER_GRAPH = 1000  # each graph compiles kernels of its own
+
+
+def any_block_format(draw: Draw) -> None:
+    block_problems.block_dense(draw, draw.choice(block_problems.FORMS))
+
+
+def model_operator(draw: Draw) -> None:
+    if draw.chance(0.3):
+        operators.check_pool(draw, *draw.choice(operators.POOLINGS))
+    elif draw.chance(0.5):
+        operators.check_gather(draw, draw.choice(("int64", "int32", "uint8")))
+    else:
+        operators.check_random_product(draw)
+
+
+def graph(draw: Draw) -> None:
+    check_random_graph(draw.getrandbits(32))
+
+
 # Products have the most paths, and are the quickest to check.
-_MIX = (*[problems.product] * 12, *problems.KINDS)
+_MIX = (*[problems.product] * 12, *problems.KINDS, any_block_format, model_operator)
 
 
 def first_failure(seeds: range) -> str | None:
@@ -29,12 +52,12 @@ def first_failure(seeds: range) -> str | None:
     kernels = list(isa_models.testable())
     for seed in seeds:
         draw = Draw(seed, STAGE_FORMS)
-        kind, kernel = draw.choice(_MIX), draw.choice(kernels)
+        kind, kernel = draw.choice(_MIX) if seed % _SEEDS_PER_GRAPH else graph, draw.choice(kernels)
         with pytest.MonkeyPatch.context() as patch:
             isa_models.select(kernel, patch)
             try:
                 kind(draw)
-            except Exception:
+            except (Exception, pytest.fail.Exception):
                 return (
                     f"{traceback.format_exc()}\n{kind.__name__} failed on {kernel}; repeat with --seed {seed} --count 1"
                 )

@@ -1,4 +1,4 @@
-"""Plans a product with block weights. Every constant here is a guess."""
+"""Plans a product with block weights."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Number, 
 from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.blocks import RUN
 
+# The cycles are guesses. The rest were swept on Zen 5.
 LEAST_TILES_TO_UNPACK = 5  # fewer tiles of rows each unpack the codes for themselves
 SLICE_BYTES = 24 << 10  # of a panel, which stay in the level 1 cache while tiles of rows pass
 ROWS_SHARE_OF_L2 = 2  # a task's rounded rows take at most this fraction
