@@ -10,6 +10,7 @@ from lowp._cpu import host
 from lowp._cpu.runtime import threads
 
 pytest.register_assert_rewrite("oracle", "problems")
+_MODELS = {name for name in isa_models.testable() if name not in lowp.kernels()}
 
 # Seeded, and with no deadline: the first example of a test may compile a kernel.
 settings.register_profile(
@@ -24,6 +25,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="lowp-kernels-")
         config.add_cleanup(folder.cleanup)
         os.environ["LOWP_CACHE_DIR"] = folder.name
+
+
+def pytest_itemcollected(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if any(isinstance(value, str) and value in _MODELS for value in values):
+        item.add_marker("other_cpus")
 
 
 @pytest.fixture(params=list(isa_models.testable()))

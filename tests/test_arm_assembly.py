@@ -16,6 +16,7 @@ from lowp._cpu.ops.product.panel import panels
 from lowp._cpu.ops.stage import StageKind
 from lowp._cpu.python.entry import entry
 
+pytestmark = pytest.mark.other_cpus
 MODEL = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/arm_model.py"))
 MICROKERNELS = {kernel.name: kernel.microkernels[BYTES] for kernel in TABLE}
 FIXED_POINT = StageKind("double_rounding", 1)

@@ -10,6 +10,7 @@ from lowp._cpu.isa.x86 import X86
 from lowp._cpu.kernels import TABLE
 from lowp._cpu.llvm import jit
 
+pytestmark = pytest.mark.other_cpus
 WINDOWS = jit.Target("x86_64-pc-windows-msvc", "generic")
 MOST_FRAME_BYTES = 4096 - 256  # a page, less saved registers and alignment
 NAMES = [kernel.name for kernel in TABLE if isinstance(kernel.isa, X86) or kernel.name == "portable"]

@@ -19,6 +19,7 @@ from lowp._cpu.ops.product.panel import panels
 from lowp._cpu.ops.stage import StageKind
 from lowp._cpu.ops.winograd.driver import winograd_multiply
 
+pytestmark = pytest.mark.other_cpus
 MICROKERNELS = {kernel.name: kernel.microkernels[BYTES] for kernel in TABLE if isinstance(kernel.isa, X86)}
 TARGET = jit.Target("x86_64-unknown-linux-gnu", "generic")
 SPILL = r"\(%rsp.*%[yz]mm|%[yz]mm.*\(%rsp"  # of a vector
