@@ -254,7 +254,7 @@ def test_run_opens_a_tflite_file_and_explains_it(cli, models):
         ("a.npy a.npy", ".onnx or .tflite"),
         ("m.onnx a.npy", "lacks ['ids']"),
         ("m.onnx a.npy ids.npy b.npy", "no input is left for 'b.npy'"),
-        ("m.onnx a.npy idz=ids.npy", "input 'ids' from 'idz=ids.npy'"),
+        ("m.onnx a.npy idz=ids.npy", "names no input; the model takes ['a', 'ids']"),
         ("m.onnx both.npz a=a.npy", "more than once"),
         ("m.onnx zipped.npz", "arr_0"),
         ("m.onnx f.npy ids.npy", "must be uint8"),

@@ -53,6 +53,11 @@ def test_each_form_gives_the_same_product(cli, name, content, flags):
     [
         ("a.csv", b"x,y,z\n\n1,2,3\n4,five,6", "", "line 4, column 2"),
         ("a.csv", b"#N/A,2,3\n4,5,6", "", "line 1, column 1"),
+        ("a.csv", b"x,y,z\n#N/A,#DIV/0!,NA\n4,5,6", "", "line 2, column 1"),
+        ("a.csv", b"x\nn/a\n4", "", "line 2, column 1"),
+        ("a.csv", b'1\n""\n4', "", "line 2, column 1"),
+        ("a.csv", b"1,2,3\n4,5,6\nend", "", "line 3, column 1"),
+        ("a.dat", b"1,2,3\n4,5,6", "", ".csv"),
         ("a.csv", b"1,,3", "", "line 1, column 2"),
         ("a.csv", b"1O\n2", "", "line 1, column 1"),
         ("a.csv", b"1;2;3,5", "", "line 1, column 3"),
@@ -88,6 +93,26 @@ def test_archives_wide_integers_and_vectors(cli):
     assert "must fit uint8, but has values from -128" in cli("matmul a.npy b.npy --a-dtype uint8 -o y.npy")
 
 
+def test_a_stated_shape_does_not_scramble_an_arrays_axes(cli):
+    np.save("flat", A.ravel())
+    assert cli("matmul flat.npy b.npy --a-shape 2x3 -o y.npy") == ""
+    assert np.load("y.npy").tolist() == Y.tolist()
+    assert "transpose it" in cli("matmul b.npy b.npy --a-shape 2x3 -o y.npy")
+    assert "a shape of 6 values" in cli("matmul a.npy b.npy --a-shape 3x3 -o y.npy")
+
+
+def test_one_bias_may_fit_48_bits_with_int16(cli):
+    assert cli(f"matmul a.npy b.npy --a-dtype int16 --bias {2**40} --dtype int64 -o y.npy") == ""
+    assert (np.load("y.npy") - 2**40).tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize(("second", "is_noted"), [("1,-2,3", True), ("3,4,5", False)])
+def test_a_first_row_like_pandas_default_header_is_noted(cli, capsys, second, is_noted):
+    Path("a.csv").write_text(f"0,1,2\n{second}\n")
+    assert main(["matmul", "a.csv", "b.npy", "-o", "y.npy"]) == 0
+    assert (np.load("y.npy").shape, "header" in capsys.readouterr().err) == ((2, 2), is_noted)
+
+
 @pytest.mark.parametrize(
     ("output", "start"),
     [
@@ -109,7 +134,12 @@ def test_run_takes_the_dtype_and_shape_from_the_model(cli):
     onnx.save(parsed("m (int8[n, 3] a) => (int32[n, 2] y) { y = MatMulInteger(a, b) }", b=B), "m.onnx")
     Path("a.bin").write_bytes(A.tobytes())
     np.savetxt("a.txt", A)
-    for arguments in ("m.onnx a.bin", "m.onnx a=a.txt", "m.onnx a.npy", "free.onnx a.bin --size a=1x2x3"):
+    np.savez("only", A)
+    for arguments in (
+        *(f"m.onnx {given}" for given in ("a.bin", "a=a.txt", "a.npy", "only.npz")),
+        *(f"free.onnx {given} --size a=1x2x3" for given in ("a.bin", "only.npz")),
+    ):
         assert cli(f"run {arguments} -o y.csv") == ""
         assert np.loadtxt("y.csv", delimiter=",").tolist() == Y.tolist()
     assert "--size a=" in cli("run free.onnx a.bin -o y.csv")
+    assert main(shlex.split("check free.onnx --input a.bin --size a=1x2x3 --peers none")) == 0

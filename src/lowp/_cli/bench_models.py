@@ -24,7 +24,8 @@ def _case(path: str, sizes: Sizes, inputs: Sequence[str]) -> tuple[models.Case, 
     ports = open_session(path).get_inputs()
     given = files.read_feeds(inputs, ports, sizes)
     made_up = [port for port in ports if port.name not in given]
-    return models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given), size_names(made_up)
+    case = models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given)
+    return case, [*size_names(made_up), *given]
 
 
 def cases(paths: Sequence[str], size_texts: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[models.Case]:
@@ -32,7 +33,9 @@ def cases(paths: Sequence[str], size_texts: Sequence[str] = (), inputs: Sequence
     opened = [_case(path, sizes, inputs) for path in paths]
     known = list(dict.fromkeys(name for _, names in opened for name in names))
     if unknown := [name for name in sizes if name not in known]:
-        raise ValueError(f"--size names {unknown[0]!r}, which is no free size or random input; choose from {known}")
+        raise ValueError(
+            f"--size names {unknown[0]!r}, which is no input, nor a free size of a random one; choose from {known}"
+        )
     return [case for case, _ in opened]
 
 

@@ -7,6 +7,7 @@ import csv
 import math
 import os
 import re
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ class Wanted(NamedTuple):
     shape: Sequence[int | None] | None = None  # for formats that hold none; None is a size that the count gives
     dtype_flag: str = ""
     shape_flag: str = ""
+    shape_is_stated: bool = False  # by the user, so that it applies to any format
 
 
 def parse_shape(given: str) -> tuple[int, ...]:
@@ -45,14 +47,24 @@ def parse_shape(given: str) -> tuple[int, ...]:
 
 
 @contextmanager
-def _opened(name: str, path: str, form: str) -> Iterator[IO[bytes]]:
+def _opened(name: str, path: str) -> Iterator[IO[bytes]]:
     try:
         with reading(path) as file:
             yield file
     except OSError as error:
         raise OSError(f"cannot read {name} from {path!r}: {error.strerror or error}") from error
-    except Exception as error:  # NumPy parses the header as Python, so a damaged one can raise almost anything
-        raise ValueError(f"{name}, {path!r}, must be a whole {form} ({str(error) or type(error).__name__})") from error
+
+
+@contextmanager
+def _opened_for_numpy(name: str, path: str, form: str) -> Iterator[IO[bytes]]:
+    with _opened(name, path) as file:
+        try:
+            yield file
+        except OSError:
+            raise
+        except Exception as error:  # NumPy parses the header as Python, so a damaged one can raise almost anything
+            reason = str(error) or type(error).__name__
+            raise ValueError(f"{name}, {path!r}, must be a whole {form} ({reason})") from error
 
 
 def _array(file: IO[bytes]) -> np.ndarray:
@@ -64,7 +76,7 @@ def _array(file: IO[bytes]) -> np.ndarray:
 
 def read_arrays(name: str, path: str) -> dict[str, np.ndarray]:
     with (
-        _opened(name, path, ".npz file of numbers, as numpy.savez writes it") as file,
+        _opened_for_numpy(name, path, ".npz file of numbers, as numpy.savez writes it") as file,
         zipfile.ZipFile(file) as archive,
     ):
         return {member.removesuffix(".npy"): _array(archive.open(member)) for member in archive.namelist()}
@@ -72,7 +84,7 @@ def read_arrays(name: str, path: str) -> dict[str, np.ndarray]:
 
 def _member(name: str, path: str, key: str) -> np.ndarray:
     arrays = read_arrays(name, path)
-    keys = [key] if key else list(arrays) if len(arrays) == 1 else [k for k in arrays if k.lower() == name.lower()]
+    keys = [key] if key else [held for held in arrays if len(arrays) == 1 or held.lower() == name.lower()]
     if len(keys) != 1 or keys[0] not in arrays:
         raise ValueError(f"{name} must be one of the arrays {list(arrays)} in {path!r}; choose it as {path}:NAME")
     return arrays[keys[0]]
@@ -107,21 +119,36 @@ def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
     """Of a table, which has two axes, or of a run of words, which has one."""
     fix = f"; give its shape with {wanted.shape_flag}" if wanted.shape_flag else ""
     if wanted.shape is None:
-        if values.ndim == 1 and fix:
+        if not wanted.shape_flag:  # a flag's values, which may run along a row or down a column
+            return values.ravel() if 1 in values.shape else values
+        if values.ndim == 1:
             raise ValueError(f"it holds {values.size} values and no shape{fix}")
-        return values.ravel() if not fix and 1 in values.shape else values
-    shape = list(wanted.shape)
-    if shape.count(None) > 1 and values.ndim == 2 and len(shape) == 2:
         return values
-    known, described = math.prod(n for n in shape if n is not None), str(tuple(shape)).replace("None", "any")
-    if shape.count(None) > 1 or (values.size % max(known, 1) if None in shape else values.size != known):
+    shape = list(wanted.shape)
+    if shape == [None, None] and values.ndim == 2:
+        return values
+    described = str(tuple(shape)).replace("None", "any")
+    free_size = values.size // max(math.prod(size for size in shape if size is not None), 1)
+    sizes = [free_size if size is None else size for size in shape]
+    if shape.count(None) > 1 or math.prod(sizes) != values.size:
         raise ValueError(f"its {values.size} values do not give one array of shape {described}{fix}")
-    array = values.reshape([values.size // max(known, 1) if n is None else n for n in shape])
     # Lines that cut across the array's axes are more likely a transposed table than a wrapped one.
-    widths = {1, *(math.prod(array.shape[axis:]) for axis in range(array.ndim))}
-    if values.ndim == 2 and values.shape[::-1] == array.shape[-2:] and values.shape[1] not in widths:
+    widths = {1, *(math.prod(sizes[axis:]) for axis in range(len(sizes)))}
+    if values.ndim == 2 and list(values.shape[::-1]) == sizes[-2:] and values.shape[1] not in widths:
         raise ValueError(f"it has {len(values)} lines of {values.shape[1]}, but must be {described}; transpose it")
-    return array
+    return values.reshape(sizes)
+
+
+def _reshaped(array: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """To a stated shape. Its own axes in another order, as NCHW is to NHWC, would be scrambled."""
+    stated = tuple(size for size in wanted.shape or () if size is not None)
+    old, new = ([size for size in shape if size != 1] for shape in (array.shape, stated))
+    mismatch = f"{wanted.name} has shape {array.shape}, but {wanted.shape_flag} states {stated}"
+    if array.size != math.prod(stated):
+        raise ValueError(f"{mismatch}; state a shape of {array.size} values")
+    if old != new and sorted(old) == sorted(new):
+        raise ValueError(f"{mismatch}; transpose it, or save it flat to keep its order")
+    return array.reshape(stated)
 
 
 def _fitted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
@@ -144,25 +171,38 @@ def holds_bits(path: str) -> bool:
     return _input_format(path) in ("hex", "raw")
 
 
-def read_array(wanted: Wanted, path: str, *, shape_is_stated: bool = False) -> np.ndarray:
-    """In the format of its suffix, or else .npy. A .npy or .npz keeps its own shape, unless one is stated."""
-    form = _input_format(path)
-    if member := re.fullmatch(r"(.*\.npz)(?::(.+))?", path, re.IGNORECASE):
-        array = _member(wanted.name, member[1], member[2])
-    elif form == "npy":
-        with _opened(wanted.name, path, ".npy file of numbers, as numpy.save writes it") as file:
-            array = _array(file)
-    else:
+def _read_untyped(wanted: Wanted, path: str, form: str) -> np.ndarray:
+    """A table, hex words or raw bytes."""
+    with _opened(wanted.name, path) as file:
         try:
-            with reading(path) as file:
-                return _fitted(_shaped(_parsed(file, form, wanted), wanted), wanted)
-        except OSError as error:
-            raise OSError(f"cannot read {wanted.name} from {path!r}: {error.strerror or error}") from error
+            values = _parsed(file, form, wanted)
+            array = _shaped(values, wanted)
         except UnicodeError as error:
             raise ValueError(f"{wanted.name}, {path!r}, must be UTF-8 text; save it as that ({error})") from error
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{wanted.name}, {path!r}: {error}") from error
-    return _fitted(_shaped(array.ravel(), wanted) if shape_is_stated else array, wanted)
+    if form in _SEPARATORS and text.may_have_numbered_header(values):
+        print(f"lowp: the first row of {path!r}, 0, 1, 2..., is read as data; if a header, delete it", file=sys.stderr)
+    return array
+
+
+def read_array(wanted: Wanted, path: str) -> np.ndarray:
+    """In the format of its suffix, or else .npy. A .npy or .npz keeps its own shape, unless one is stated."""
+    if member := re.fullmatch(r"(.*\.npz)(?::(.+))?", path, re.IGNORECASE):
+        array = _member(wanted.name, member[1], member[2])
+    elif (form := _input_format(path)) == "npy":
+        described = ".npy file of numbers, as numpy.save writes it"
+        if Path(path).suffix.lower() != ".npy":
+            described += f", or have the suffix of its format: {either(list(_INPUT_FORMATS))}"
+        with _opened_for_numpy(wanted.name, path, described) as file:
+            array = _array(file)
+    else:
+        array = _read_untyped(wanted, path, form)
+    return _as_wanted(array, wanted)
+
+
+def _as_wanted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
+    return _fitted(_reshaped(array, wanted) if wanted.shape_is_stated else array, wanted)
 
 
 def read_feeds(
@@ -176,20 +216,22 @@ def read_feeds(
     for port in ports:
         declared = None if port.shape is None else [size if isinstance(size, int) else None for size in port.shape]
         dtypes = [] if port.dtype is None else [port.dtype]
-        shape = stated.get(port.name, declared)
-        wanted[port.name] = Wanted(f"input {port.name!r}", dtypes, shape, shape_flag=f"--size {port.name}=AxB")
-
-    def read(name: str, path: str) -> tuple[str, np.ndarray]:
-        return name, read_array(wanted[name], path, shape_is_stated=name in stated)
-
+        shape, flag = stated.get(port.name, declared), f"--size {port.name}=AxB"
+        wanted[port.name] = Wanted(
+            f"input {port.name!r}", dtypes, shape, shape_flag=flag, shape_is_stated=port.name in stated
+        )
     named, unnamed = list[tuple[str, np.ndarray]](), []
     for given in texts:
         # Both a name and a path may hold "=", so only the model's own names count.
         if name := max((name for name in wanted if given.startswith(f"{name}=")), key=len, default=None):
-            named.append(read(name, given.removeprefix(f"{name}=")))
+            named.append((name, read_array(wanted[name], given.removeprefix(f"{name}="))))
+        elif "=" in given and not os.path.exists(given.rpartition(":")[0] if ".npz:" in given.lower() else given):
+            raise ValueError(f"{given!r} is no file, and names no input; the model takes {list(wanted)}")
         elif _input_format(given) == "npz":
             arrays = read_arrays("the inputs", given)
-            named += [(key, _fitted(array, wanted.get(key, Wanted(key)))) for key, array in arrays.items()]
+            if len(arrays) == len(wanted) == len(texts) == 1:  # so its name cannot matter
+                arrays = dict(zip(wanted, arrays.values(), strict=True))
+            named += [(key, _as_wanted(array, wanted.get(key, Wanted(key)))) for key, array in arrays.items()]
         else:
             unnamed.append(given)
     names = [name for name, _ in named]
@@ -198,7 +240,7 @@ def read_feeds(
     left = [name for name in wanted if name not in names]
     if len(unnamed) > len(left):
         raise ValueError(f"no input is left for {unnamed[len(left)]!r}; the model takes {list(wanted)}")
-    return dict([*named, *map(read, left, unnamed)])
+    return dict(named) | {name: read_array(wanted[name], path) for name, path in zip(left, unnamed, strict=False)}
 
 
 def add_format_flag(parser: argparse.ArgumentParser) -> None:
@@ -213,7 +255,8 @@ def output_format(args: argparse.Namespace) -> str:
 def write(path: str, form: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Only a .npz holds several arrays, or their names."""
     if form == "npz":
-        return _write_archive(path, arrays)
+        _write_archive(path, arrays)
+        return
     ((name, array),) = arrays.items()
     if form != "npy" and array.dtype.kind not in "biuf":
         raise TypeError(f"a {form} file holds only numbers, but {name!r} is {array.dtype}; write a .npy or .npz")
@@ -226,7 +269,6 @@ def write(path: str, form: str, arrays: Mapping[str, np.ndarray]) -> None:
             text.write_hex(file, array)
         else:
             text.write_table(file, array, _SEPARATORS[form])
-    return None
 
 
 def _write_archive(path: str, arrays: Mapping[str, np.ndarray]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import lowp
 from lowp._cli import files
 from lowp._cli.text import number
-from lowp._spec.checks import CODES, EIGHT_BIT, INT32, check_integer, either
+from lowp._spec.checks import CODES, EIGHT_BIT, INT32, INT48, check_integer, either
 from lowp._spec.stages import Stage
 
 _STAGES: dict[str, Callable[..., Stage]] = {
@@ -76,8 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _operand(args: argparse.Namespace, name: str) -> np.ndarray:
     dtype, shape = getattr(args, f"{name}_dtype"), getattr(args, f"{name}_shape")
     dtypes = [np.dtype(dtype)] if dtype else _OPERANDS[name]
-    wanted = files.Wanted(name.upper(), dtypes, shape, f"--{name}-dtype", f"--{name}-shape")
-    return files.read_array(wanted, getattr(args, name), shape_is_stated=shape is not None)
+    wanted = files.Wanted(name.upper(), dtypes, shape, f"--{name}-dtype", f"--{name}-shape", shape is not None)
+    return files.read_array(wanted, getattr(args, name))
 
 
 def _value_file(name: str, path: str) -> np.ndarray:
@@ -130,9 +130,9 @@ def run(args: argparse.Namespace) -> None:
     stage, options = _stage(args), _values(args, _PRODUCT_VALUES)
     a, b = _operand(args, "a"), _operand(args, "b")
     if "bias" in options and np.size(options["bias"]) == 1:
-        bias = check_integer("bias", options.pop("bias"), INT32)
+        bias = check_integer("bias", options.pop("bias"), INT48 if a.itemsize > 1 else INT32)
         if 0 not in lowp.explain(a, b).shape:  # an empty b can declare any number of columns
-            options["bias"] = np.full(b.shape[-1] if b.ndim > 1 else 1, bias, np.int32)
+            options["bias"] = np.full(b.shape[-1] if b.ndim > 1 else 1, bias, np.int64)
     try:
         result = lowp.matmul(a, b, output=stage, kernel=args.kernel, **options)
     except OverflowError as error:

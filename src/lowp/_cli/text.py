@@ -15,6 +15,7 @@ import numpy as np
 _NUMBER_FORMS: list[Callable[[str], float]] = [int, partial(int, base=0), float]
 _SEPARATORS = ";\t,|"  # a comma beside an earlier one is a decimal comma, and so a bad cell
 _LIKE_A_NUMBER = re.compile(r"\W*\d")
+_MISSING_VALUE = re.compile(r"#?n/a|na|null|none|#(div/0|name|null|num|ref|value)[!?]|[-?]?", re.IGNORECASE)
 _REMARK = re.compile(r"\s*#+(\s|$)")  # not a spreadsheet's #N/A
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 
@@ -26,18 +27,31 @@ def number(text: str) -> float | None:
     return None
 
 
+def _separator(lines: list[str]) -> str:
+    """That of the last line of numbers, since a title or a footer may hold any marks."""
+    worded = [line.strip() for line in reversed(lines) if re.search(r"\w", line)]
+    sample = next(filter(_LIKE_A_NUMBER.match, worded), worded[0] if worded else "")
+    return next((mark for mark in _SEPARATORS if mark in sample), " ")
+
+
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
     """Each line's number and cells, without blank lines, comments and trailing separators."""
     lines = ["" if _REMARK.match(line) else line.strip(" ") for line in text.splitlines()]
-    last = next((line.strip() for line in reversed(lines) if re.search(r"\w", line)), "")
-    separator = next((mark for mark in _SEPARATORS if mark in last), " ")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=_separator(lines), skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
             yield reader.line_num, cells
+        elif row == [""]:  # a quoted blank, as pandas writes a lone column's missing value
+            yield reader.line_num, row
+
+
+def _is_header(cells: list[str]) -> bool:
+    if all(map(_MISSING_VALUE.fullmatch, cells)):
+        return False
+    return not any(_LIKE_A_NUMBER.match(cell) or number(cell) is not None for cell in cells)
 
 
 def _bad_cell(line: int, column: int, cell: str, wanted: str) -> ValueError:
@@ -59,7 +73,7 @@ def read_table(text: str, bounds: tuple[int, int] | None) -> np.ndarray:
     """2-D: int64 within `bounds`, or without them float64. Leading lines that hold no number are a header."""
     rows: list[np.ndarray] = []
     for line, cells in _rows(text):
-        if not rows and not any(_LIKE_A_NUMBER.match(cell) or number(cell) is not None for cell in cells):
+        if not rows and _is_header(cells):
             continue
         values = [_cell(line, column, cell, bounds) for column, cell in enumerate(cells, 1)]
         if rows and len(values) != len(rows[0]):
@@ -68,6 +82,12 @@ def read_table(text: str, bounds: tuple[int, int] | None) -> np.ndarray:
     if not rows:
         raise ValueError("it must hold a line of numbers, but has none")
     return np.array(rows)
+
+
+def may_have_numbered_header(table: np.ndarray) -> bool:
+    """pandas heads its columns 0, 1, 2 by default. A table that goes on counting is only a ramp."""
+    rows, width = table.shape
+    return rows > 1 and width > 2 and np.array_equal(table[0], np.arange(width)) and table[1, 0] != width
 
 
 def read_hex(text: str, dtype: np.dtype) -> np.ndarray:
@@ -94,7 +114,8 @@ def read_hex(text: str, dtype: np.dtype) -> np.ndarray:
 
 def write_table(file: IO[bytes], array: np.ndarray, separator: str) -> None:
     """A line for each run of the last axis, with enough digits to give the same bits back."""
-    digits = "%d" if array.dtype.kind != "f" else "%.17g" if array.itemsize > 4 else "%.9g"
+    float_digits = "%.17g" if array.itemsize > 4 else "%.9g"
+    digits = float_digits if array.dtype.kind == "f" else "%d"
     if array.size:
         np.savetxt(file, array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1), digits, separator)
 
