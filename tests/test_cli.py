@@ -23,6 +23,7 @@ from tflite_models.building import Model
 import lowp
 from lowp._bench import race, runtimes
 from lowp._bench.contenders import Contender
+from lowp._bench.environment import lacking
 from lowp._bench.peers import PEERS, Peer
 from lowp._bench.workload import Shape, Workload
 from lowp._cli import info, main
@@ -280,7 +281,7 @@ def test_bench_races_each_installed_runtime_on_the_models_that_it_reads(cli, mod
     assert status == 0
     assert rows[0]["inputs"] == {"a": [5, 9], "ids": [5]}
     for row, home in zip(rows, ("onnxruntime", "litert"), strict=True):
-        peers = [name for name in (home, "openvino") if runtimes.RUNTIMES[name].is_installed]
+        peers = [name for name in (home, "openvino") if not lacking(runtimes.RUNTIMES[name].package)]
         ours, *theirs = row["results"].values()
         assert {*row["results"], *row["refusals"]} == {"lowp", *peers}
         assert home not in row["refusals"]
@@ -354,7 +355,7 @@ def test_the_benchmark_of_models_takes_more_files(models, monkeypatch, capsys):
 
 def test_bench_reports_each_installed_peer_as_json(cli):
     status, output, errors = cli("bench 5x20x7 6:3:4:3:2 6:4:4:3:2:dw --rounds 1 --json")
-    report, peers = json.loads(output), [name for name, peer in PEERS.items() if peer.is_usable]
+    report, peers = json.loads(output), [name for name, peer in PEERS.items() if not peer.lacks]
     product, convolution, _ = report["shapes"]
     assert status == 0
     assert "0/3" in errors
@@ -378,6 +379,8 @@ def test_bench_marks_a_wrong_peer_and_fails_if_lowp_is_wrong(cli, monkeypatch):
     assert next(line for line in output.splitlines() if line.startswith("5x20x7")).endswith("*")
     assert "over fastest peer" in output
     assert "over fastest exact peer" not in output
+    monkeypatch.setitem(PEERS, "absent", Peer(zeros, ("not-installed",)))
+    assert "--peers absent needs `pip install not-installed`" in cli("bench 5x20x7 --peers absent")[2]
     monkeypatch.setattr(race, "on_lowp", zeros)
     status, _, errors = cli("bench 5x20x7 --peers none --rounds 1")
     assert status == 1

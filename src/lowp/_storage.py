@@ -137,12 +137,14 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _packed_bytes(kind: _Kind, shape: tuple[int, ...], groups: int) -> int:
     """The most that any kernel makes of a (K, N) matrix, filters or packed codes. Even an empty side is padded."""
     if kind is _LAYERS["block_dense"]:
-        n, k = math.prod(shape[:1]), RUN * math.prod(shape[1:2])
-        depth, columns = (max(-(-size // _PADDED_TO), 1) * _PADDED_TO for size in (k, n))
-        return _BYTES_PER_BLOCK_WEIGHT * (depth + SUPER_BLOCK) * columns
+        n, k = math.prod(shape[:1]), RUN * math.prod(shape[1:2])  # a damaged file's codes may have any rank
+        return _BYTES_PER_BLOCK_WEIGHT * (_padded(k) + SUPER_BLOCK) * _padded(n)
     k, n = shape if len(shape) == 2 else (math.prod(shape[1:]), math.prod(shape[:1]))
-    depth, columns = (max(-(-size // _PADDED_TO), 1) * _PADDED_TO for size in (k, -(-n // groups)))
-    return groups * depth * columns + n * _BYTES_PER_COLUMN
+    return groups * _padded(k) * _padded(-(-n // groups)) + n * _BYTES_PER_COLUMN
+
+
+def _padded(size: int) -> int:
+    return max(-(-size // _PADDED_TO), 1) * _PADDED_TO
 
 
 def _check_memory(packed_bytes: dict[str, int], file_bytes: int, refusal: str, fix: str) -> None:

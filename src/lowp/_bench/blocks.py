@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,10 +142,6 @@ class BlockPeer(NamedTuple):
     packages: tuple[str, ...]
     bits: tuple[int, ...]
     column_unit: int = 1  # it takes only an N that this divides
-
-    @property
-    def is_installed(self) -> bool:
-        return all(find_spec(package.replace("-", "_")) for package in self.packages)
 
 
 PEERS = {

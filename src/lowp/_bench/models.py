@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-import lowp
-from lowp._bench import footprint
+from lowp._bench import environment, footprint
 from lowp._bench.race import summarize
 from lowp._bench.runtimes import REFERENCES, RUNTIMES, Feeds, Run
 from lowp._bench.turns import best_seconds
-from lowp._cpu import choose_kernel, host
 
 LEAST_COSINE = 0.99  # runtimes round in their own ways, and a deep model spreads the difference
 
@@ -35,7 +32,7 @@ def _is_close(found: Any, expected: Any) -> bool:
     return bool(x @ y > LEAST_COSINE * np.linalg.norm(x) * np.linalg.norm(y))
 
 
-def _attempt(step: Callable[[], Any]) -> tuple[Any, str | None]:
+def attempt(step: Callable[[], Any]) -> tuple[Any, str | None]:
     """The result, or why there is none. Each runtime has its own exceptions, with no common base."""
     try:
         return step(), None
@@ -46,10 +43,11 @@ def _attempt(step: Callable[[], Any]) -> tuple[Any, str | None]:
 def _verdicts(case: Case, runs: dict[str, Run]) -> dict[str, bool | None]:
     """On inputs other than the timed ones, so that no remembered result can pass."""
     suffix, feeds = case.path.suffix.lower(), case.feeds(2)
-    expected, _ = _attempt(lambda: REFERENCES[suffix].loader(case.path)(feeds, 1)(feeds))
+    expected, _ = attempt(lambda: REFERENCES[suffix].loader(case.path)(feeds, 1)(feeds))
 
     def is_right(name: str) -> bool:
-        found, agree = runs[name](feeds), np.array_equal if (name, suffix) == ("lowp", ".tflite") else _is_close
+        found = runs[name](feeds)
+        agree = np.array_equal if (name, suffix) == ("lowp", ".tflite") else _is_close
         return len(found) == len(expected) and all(map(agree, found, expected))
 
     return {name: None if expected is None else is_right(name) for name in runs}
@@ -66,7 +64,7 @@ def race(case: Case, peers: Sequence[str], *, threads: int, rounds: int, with_lo
 
     start("lowp")
     for name in (name for name in peers if case.path.suffix.lower() in RUNTIMES[name].suffixes):
-        if reason := _attempt(partial(start, name))[1]:
+        if reason := attempt(partial(start, name))[1]:
             refusals[name] = reason
     seconds = best_seconds({name: partial(run, feeds) for name, run in runs.items()}, rounds, rival_pools=threads > 1)
     results = {
@@ -89,12 +87,7 @@ def report(
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"threads": threads, "rounds": rounds, "with_load": with_load}
     rows = [race(case, peers, **options) for case in tqdm(cases, unit="model", leave=False)]
-    packages = ["numpy", "llvmlite", *(RUNTIMES[name].package for name in peers)]
-    return {
-        "cpu": host.description(),
-        "kernel": choose_kernel(None).name,
-        "threads": threads,
-        "versions": {"lowp": lowp.__version__} | {name: version(name) for name in packages},
+    return environment.describe(None, threads, (RUNTIMES[name].package for name in peers)) | {
         "models": rows,
         "over_fastest_peer": summarize([row["over_fastest_peer"] for row in rows]),
     }

@@ -5,12 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowp._bench.contenders import Contender
+from lowp._bench.environment import lacking
 from lowp._bench.workload import Workload
 from lowp._cpu import host
 
@@ -156,9 +156,9 @@ class Peer(NamedTuple):
     x86_only: bool = False
 
     @property
-    def is_usable(self) -> bool:
-        installed = all(find_spec(package.replace("-", "_")) for package in self.packages)
-        return installed and (host.architecture() == "x86_64" or not self.x86_only)
+    def lacks(self) -> str:
+        """What it needs before it can run here, if anything."""
+        return "an x86 CPU" if self.x86_only and host.architecture() != "x86_64" else lacking(*self.packages)
 
 
 PEERS = {

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,10 +86,6 @@ class Runtime(NamedTuple):
     loader: Callable[[Path], Load]  # it does the imports, which are no part of loading
     package: str
     suffixes: tuple[str, ...]
-
-    @property
-    def is_installed(self) -> bool:
-        return find_spec(self.package.replace("-", "_")) is not None
 
 
 RUNTIMES = {

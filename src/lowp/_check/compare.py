@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lowp._bench.models import _attempt
+from lowp._bench.models import attempt
 from lowp._bench.runtimes import RUNTIMES, Feeds
 from lowp._check import Part
 from lowp._check.product import Product, products
@@ -20,7 +20,7 @@ from lowp._diagnosis.diagnose import MAX_RESULTS
 from lowp._graph.session import BaseSession
 from lowp._model_files import open_session
 
-_FLOAT_STEPS = 255
+_FLOAT_STEPS = 255  # a float output is compared as if its range were 8-bit codes
 
 
 def _codes_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def _row(part: Part, path: Path, feeds: Feeds, peers: Sequence[str]) -> dict[str
         return row | {"can_wrap": True}
     last = next((product for product in found if product.views is not None), None)
     for peer in peers:
-        observed, reason = _attempt(partial(_on_peer, peer, path, feeds, expected))
+        observed, reason = attempt(partial(_on_peer, peer, path, feeds, expected))
         if reason:
             row["refusals"][peer] = reason
         else:
@@ -95,5 +95,6 @@ def layers(path: Path, session: BaseSession, feeds: Feeds, peers: Sequence[str])
             file = Path(folder, f"{index}{suffix}")
             rows.append(_row(part, file, {name: tensors[name] for name in part.inputs}, peers))
             file.unlink()
-    cut, reason = {part.name for part in parts}, "it is in a subgraph, or has only constant inputs"
-    return rows + [_blank_row(n, "") | {"refusals": {"lowp": reason}} for n in session.lowp_nodes if n not in cut]
+    checked = {part.name for part in parts}
+    refusal = {"refusals": {"lowp": "it is in a subgraph, or has only constant inputs"}}
+    return rows + [_blank_row(name, "") | refusal for name in session.lowp_nodes if name not in checked]

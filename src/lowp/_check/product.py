@@ -48,10 +48,14 @@ class Product(NamedTuple):
         return bool(can_saturate(b[..., starts, :], b[..., starts + 1, :]).any())
 
     def wrapping_channels(self) -> list[int]:
+        """Those whose sum passes int32 when each code is at the end of its range that suits its weight's sign."""
         op, b = self.op, self._columns
         b_zero_point = np.int64(op.b_zero_point if isinstance(op, ops.Product) else op.w_zero_point)
-        zero_points = limits(self.x.dtype) if self.tensor.inputs[2].value is None else (self.zero_point,) * 2
-        x_ends = limits(self.x.dtype)[0] - zero_points[1], limits(self.x.dtype)[1] - zero_points[0]
+        low, high = limits(self.x.dtype)
+        if self.tensor.inputs[2].value is None:  # the zero point is found at each run, so it may be any code
+            x_ends = low - high, high - low
+        else:
+            x_ends = low - self.zero_point, high - self.zero_point
         weights = [b] if self._b_is_constant else [np.broadcast_to(end, b.shape[-2:]) for end in limits(b.dtype)]
         wraps, bias = np.zeros(b.shape[-1], bool), 0 if op.bias is None else op.bias
         for centred in (w - b_zero_point for w in weights):

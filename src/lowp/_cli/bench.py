@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 from tqdm import tqdm
 
 import lowp
+from lowp._bench import environment
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
 from lowp._bench.workload import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
 from lowp._cli import bench_blocks, bench_gpu, bench_models, bench_options
-from lowp._cpu import choose_kernel, host, peak_gops
+from lowp._cpu import choose_kernel, peak_gops
 from lowp._model_files import is_model
 
 _CPU_FLAGS = ("conv", "threads", "kernel", "peers", "rounds")
@@ -46,22 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument("--gpu", action="store_true", default=None, help="time lowp.gpu, with transfers shown apart")
 
 
-def _choose_peers(requested: str | None, held_to_avx2: bool) -> list[str]:
-    if requested is None:
-        return [name for name, peer in PEERS.items() if peer.is_usable and (peer.avx2_setting or not held_to_avx2)]
-    names = bench_options.named_peers(requested, list(PEERS))
-    for name in names:
-        if not (peer := PEERS[name]).is_usable:
-            cpu = " on an x86 CPU" if peer.x86_only else ""
-            raise ValueError(f"--peers {name} needs `pip install {' '.join(peer.packages)}`{cpu}")
-    return names
-
-
 def _measure(shapes: list[Shape], args: argparse.Namespace) -> dict[str, Any]:
     kernel, threads, rounds = choose_kernel(args.kernel).name, bench_options.threads(args), bench_options.rounds(args)
     held_to_avx2 = args.kernel == "avx2" and lowp.kernels()[0] != "avx2"
-    peers = _choose_peers(args.peers, held_to_avx2)
+    peers = bench_options.choose_peers(args.peers, {name: peer.lacks for name, peer in PEERS.items()})
     if held_to_avx2:
+        if args.peers is None:
+            peers = [name for name in peers if PEERS[name].avx2_setting]
         os.environ.update({setting: "AVX2" for name in peers if (setting := PEERS[name].avx2_setting)})
     lowp.set_num_threads(threads)
 
@@ -74,15 +64,9 @@ def _measure(shapes: list[Shape], args: argparse.Namespace) -> dict[str, Any]:
         | {name: lead(found, exact_only=exact_only) for name, exact_only in _LEADS.items()}
         for shape, found in zip(shapes, results, strict=True)
     ]
-    packages = ["numpy", "llvmlite", *(PEERS[name].packages[0] for name in peers)]
-    return {
-        "cpu": host.description(),
-        "kernel": kernel,
-        "threads": threads,
-        "limit_gops": peak * threads,
-        "versions": {"lowp": lowp.__version__} | {name: version(name) for name in packages},
-        "shapes": rows,
-    } | {name: summarize([row[name] for row in rows]) for name in _LEADS}
+    setup = environment.describe(kernel, threads, (PEERS[name].packages[0] for name in peers))
+    leads = {name: summarize([row[name] for row in rows]) for name in _LEADS}
+    return {**setup, "limit_gops": peak * threads, "shapes": rows, **leads}
 
 
 def _cell(result: dict[str, Any] | None) -> str:
@@ -90,8 +74,8 @@ def _cell(result: dict[str, Any] | None) -> str:
 
 
 def _print_table(report: dict[str, Any]) -> None:
-    print("{cpu}, kernel {kernel}, threads {threads}, limit {limit_gops:.0f} GOPS".format(**report))
-    print(", ".join(f"{name} {number}" for name, number in report["versions"].items()), end="\n\n")
+    bench_options.print_setup(report, f", limit {report['limit_gops']:.0f} GOPS")
+    print()
     rows = report["shapes"]
     _, *others = dict.fromkeys(name for row in rows for name in row["results"])
     print(f"{'GOPS':20}{'lowp':>8}  of limit", *(f"{name:>8} " for name in others))
@@ -106,11 +90,7 @@ def _print_table(report: dict[str, Any]) -> None:
     else:
         print("* marks a wrong result.")
     for name in _LEADS:
-        if summary := report[name]:
-            print(
-                f"lowp {name.replace('_', ' ')}:",
-                "geometric mean {geometric_mean:.2f}, worst {worst:.2f}".format(**summary),
-            )
+        bench_options.print_lead(report, name)
 
 
 def _refuse(args: argparse.Namespace, flags: Sequence[str], reason: str) -> None:
@@ -128,9 +108,14 @@ def run(args: argparse.Namespace) -> None:
             args, ("conv", "bits", "kernel", "gpu"), "a model runs on the CPU, with the best kernel or LOWP_KERNEL's"
         )
         bench_models.run(bench_models.cases(args.shapes, args.size or (), args.input or ()), args)
+        return
+    _refuse(args, _MODEL_FLAGS, "no .onnx or .tflite file is given")
+    if args.bits:
+        _run_blocks(args)
+    elif args.gpu:
+        _run_gpu(args)
     else:
-        _refuse(args, _MODEL_FLAGS, "no .onnx or .tflite file is given")
-        (_run_blocks if args.bits else _run_shapes)(args)
+        _run_shapes(args)
 
 
 def _run_blocks(args: argparse.Namespace) -> None:
@@ -138,16 +123,15 @@ def _run_blocks(args: argparse.Namespace) -> None:
     bench_blocks.run(args)
 
 
+def _run_gpu(args: argparse.Namespace) -> None:
+    _refuse(args, _CPU_FLAGS, "--gpu times products on the GPU alone")
+    report = bench_gpu.measure([Shape.parse(text) for text in args.shapes or bench_gpu.SHAPES])
+    bench_options.show(args, report, bench_gpu.print_table)
+
+
 def _run_shapes(args: argparse.Namespace) -> None:
-    if args.gpu:
-        _refuse(args, _CPU_FLAGS, "--gpu times products on the GPU alone")
-        report = bench_gpu.measure([Shape.parse(text) for text in args.shapes or bench_gpu.SHAPES])
-    else:
-        texts = args.shapes + (CONV_SHAPES if args.conv else []) or DENSE_SHAPES
-        report = _measure([Shape.parse(text) for text in texts], args)
-    if args.json:
-        print(json.dumps(report, indent=1))
-    else:
-        (bench_gpu.print_table if args.gpu else _print_table)(report)
-    if not args.gpu and (wrong := [row["shape"] for row in report["shapes"] if not row["results"]["lowp"]["exact"]]):
+    texts = args.shapes + (CONV_SHAPES if args.conv else [])
+    report = _measure([Shape.parse(text) for text in texts or DENSE_SHAPES], args)
+    bench_options.show(args, report, _print_table)
+    if wrong := [row["shape"] for row in report["shapes"] if not row["results"]["lowp"]["exact"]]:
         raise RuntimeError(f"lowp's result is wrong at {', '.join(wrong)}; please report this bug, with `lowp info`")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowp._bench import models
+from lowp._bench import environment, models
 from lowp._bench.feeds import Sizes, parse_size, random_feeds, size_names
 from lowp._bench.runtimes import RUNTIMES
 from lowp._cli import bench_options, files
@@ -39,14 +38,8 @@ def cases(paths: Sequence[str], size_texts: Sequence[str] = (), inputs: Sequence
     return [case for case, _ in opened]
 
 
-def _choose_peers(requested: str | None) -> list[str]:
-    if requested is None:
-        return [name for name in PEERS if RUNTIMES[name].is_installed]
-    names = bench_options.named_peers(requested, PEERS)
-    for name in names:
-        if not RUNTIMES[name].is_installed:
-            raise ValueError(f"--peers {name} needs `pip install {RUNTIMES[name].package}`")
-    return names
+def choose_runtimes(requested: str | None) -> list[str]:
+    return bench_options.choose_peers(requested, {name: environment.lacking(RUNTIMES[name].package) for name in PEERS})
 
 
 def _time_cell(result: dict[str, Any]) -> str:
@@ -71,10 +64,9 @@ def _print_figures(rows: list[Any], title: str, cell: Callable[[Any], str], with
 
 
 def _print_table(report: dict[str, Any]) -> None:
-    rows, lead = report["models"], report["over_fastest_peer"]
-    print("{cpu}, kernel {kernel}, threads {threads}".format(**report))
-    print(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
-    _print_figures(rows, "ms a call", _time_cell, with_lead=lead is not None)
+    rows = report["models"]
+    bench_options.print_setup(report)
+    _print_figures(rows, "ms a call", _time_cell, with_lead=report["over_fastest_peer"] is not None)
     if "load_seconds" in rows[0]["results"]["lowp"]:
         _print_figures(rows, "ms to load", partial(_load_cell, key="load_seconds", unit=1e-3))
         _print_figures(rows, "peak MiB", partial(_load_cell, key="peak_bytes", unit=2**20))
@@ -91,17 +83,14 @@ def _print_table(report: dict[str, Any]) -> None:
         print("* marks a wrong result.")
     if None in verdicts:
         print("? marks an unchecked result: that needs onnxruntime to run a .onnx, and ai-edge-litert a .tflite.")
-    if lead:
-        print("lowp over fastest peer: geometric mean {geometric_mean:.2f}, worst {worst:.2f}".format(**lead))
+    bench_options.print_lead(report)
 
 
 def run(chosen: Sequence[models.Case], args: argparse.Namespace) -> None:
     """`args` has the flags of `bench_options`."""
     threads, rounds = bench_options.threads(args), bench_options.rounds(args)
-    report = models.report(chosen, _choose_peers(args.peers), threads=threads, rounds=rounds, with_load=bool(args.load))
-    if args.json:
-        print(json.dumps(report, indent=1))
-    else:
-        _print_table(report)
+    peers = choose_runtimes(args.peers)
+    report = models.report(chosen, peers, threads=threads, rounds=rounds, with_load=bool(args.load))
+    bench_options.show(args, report, _print_table)
     if wrong := [row["model"] for row in report["models"] if row["results"]["lowp"]["right"] is False]:
         raise RuntimeError(f"lowp's result is wrong for {', '.join(wrong)}; please report this bug, with `lowp info`")

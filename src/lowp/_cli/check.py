@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import lowp
+from lowp._bench import environment
 from lowp._bench.runtimes import RUNTIMES
 from lowp._cli import bench_models
 from lowp._diagnosis.report import runs
@@ -36,8 +35,10 @@ def _causes(causes: list[str]) -> str:
 
 
 def _cell(result: dict[str, Any] | None) -> str:
-    if result is None or not result["differing"]:
-        return "-" if result is None else "0"
+    if result is None:
+        return "-"
+    if not result["differing"]:
+        return "0"
     channels = f" in channels {runs(result['channels'])}" if result["channels"] else ""
     return f"{result['differing']:,} by up to {result['largest']}{channels}: {_causes(result['causes'])}"
 
@@ -74,14 +75,14 @@ def run(args: argparse.Namespace) -> None:
     path, session = Path(args.model), open_session(args.model)
     if not session.lowp_nodes:
         raise ValueError(f"{args.model!r} has no product or convolution of integers to check; quantize it first")
-    chosen = bench_models._choose_peers(args.peers)
+    chosen = bench_models.choose_runtimes(args.peers)
     peers = [name for name in chosen if path.suffix.lower() in RUNTIMES[name].suffixes]
     if args.peers and (unfit := [name for name in chosen if name not in peers]):
         raise ValueError(f"--peers {unfit[0]} does not read {path.suffix} files; leave it out")
     (case,) = bench_models.cases([args.model], args.size or (), args.input or ())
     rows = compare.layers(path, session, case.feeds(1), peers)
     if args.json:
-        versions = {"lowp": lowp.__version__} | {name: version(RUNTIMES[name].package) for name in peers}
+        versions = environment.versions(RUNTIMES[name].package for name in peers)
         print(json.dumps({"model": args.model, "versions": versions, "layers": rows}, indent=1))
     else:
         _print_table(rows, peers)
