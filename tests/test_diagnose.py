@@ -124,6 +124,21 @@ def test_channels_that_round_differently_are_named():
     assert re.search("double fits channels 0-2\n  even fits channels 3-4", str(lowp.diagnose(observed, layer, STEPS)))
 
 
+@pytest.mark.parametrize(
+    ("stage", "scale"),
+    [(lowp.IntegerScale(3, 12), 0.0008), *((lowp.FixedPoint.from_scale(s), s) for s in (1e-12, 1e12))],
+)
+def test_a_scale_that_the_stage_holds_only_roughly_is_taken(stage, scale):
+    layer = lowp.prepare(ONES, output=stage)
+    assert lowp.diagnose(layer(STEPS), layer, STEPS, scale=scale).exact
+
+
+def test_bits_read_with_the_wrong_signedness_are_pointed_out():
+    layer = lowp.prepare(ONES, output=lowp.FloatScale(0.25))
+    assert "observed.astype(np.int8)" in str(lowp.diagnose(layer(STEPS).view(np.uint8), layer, STEPS))
+    assert "raw bits" not in str(lowp.diagnose(layer(STEPS) + 9, layer, STEPS))
+
+
 def test_bad_arguments():
     layer, y = lowp.prepare(B, output=lowp.FloatScale(1)), RAW
     for error, message, call in [
@@ -132,6 +147,8 @@ def test_bad_arguments():
         (ValueError, r"\(200, 12\), not \(12, 200\)", lambda: lowp.diagnose(y.T, layer, A)),
         (ValueError, "from 1 to", lambda: lowp.diagnose(y[:0], layer, A[:0])),
         (ValueError, "scale must be a scalar", lambda: lowp.diagnose(y, layer, A, scale=[1, 2])),
+        (TypeError, "x must be int8", lambda: lowp.diagnose(y, layer, A.astype(int))),
+        (ValueError, "about 1 in channel 11, not 2", lambda: lowp.diagnose(y, layer, A, scale=[1] * 11 + [2])),
         (ValueError, "scale needs", lambda: lowp.diagnose(y, lowp.prepare(B), A, scale=1)),
     ]:
         with pytest.raises(error, match=message):

@@ -14,20 +14,24 @@ from lowp._diagnosis.roundings import ROUNDINGS, Form
 from lowp._diagnosis.terms import Terms
 from lowp._float_mode import in_default_float_mode
 from lowp._layer import Layer
-from lowp._spec.checks import as_array, check_scales
-from lowp._spec.stages import CodeStage, Dequantize, Stage
+from lowp._spec.checks import as_array, check_scales, limits
+from lowp._spec.problem import check_codes
+from lowp._spec.stages import CodeStage, Dequantize, IntegerScale, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 MAX_RESULTS = 2**26
 _PLACES_SHOWN, _NEAREST_SHOWN = 5, 3
+_SCALE_TOLERANCE = 0.05  # loose enough for a multiplier of 5 bits
+_LARGEST_HELD_SCALE = 2**13  # from here up, a stage may have saturated its scale
 _ANY = ""  # the rounding of a stage that has none
 _Cause = tuple[str, str]  # a rounding, and a fault or ""
 
 
 def _checked(observed: np.ndarray, layer: Any, x: np.ndarray) -> Terms:
     if isinstance(layer, Layer):
+        check_codes("x", x.dtype)  # the layer would call it `a`
         shape = layer._check(x, None, layer._a_zero_point, layer._stage, None).sizes.shape
     elif isinstance(layer, Conv2d):
         shape = layer._check(x).sizes.shape
@@ -52,7 +56,21 @@ def _checked_scale(scale: Any, stage: Stage, columns: int) -> np.ndarray | None:
     reals = check_scales("scale", scale, np.float64)
     if reals.size != 1 and reals.shape != (columns,):
         raise ValueError(f"scale must be a scalar or one per column, shape ({columns},), not {reals.shape}")
+    _check_scale_is_held(reals.ravel(), stage)
     return reals.reshape(()) if reals.size == 1 else reals
+
+
+def _check_scale_is_held(reals: np.ndarray, stage: CodeStage) -> None:
+    """With another scale, a device that scales wrongly would be reported as one that only rounds differently."""
+    real, held = np.broadcast_arrays(reals, np.asarray(roundings.held_scale(stage)))
+    step = np.ldexp(1.0, -stage.right_shift) if isinstance(stage, IntegerScale) else 2.0**-31
+    is_near = np.abs(real - held) <= _SCALE_TOLERANCE * held + step
+    is_saturated = (held >= _LARGEST_HELD_SCALE) & (real > held)
+    if (far := np.flatnonzero(~is_near & ~is_saturated)).size:
+        raise ValueError(
+            f"scale must be the one that the layer's stage stands for, about {held[far[0]]:.6g} in channel {far[0]}, "
+            f"not {real[far[0]]:.6g}; pass x_scale * w_scale / y_scale, or leave it out"
+        )
 
 
 def _forms(stage: Stage, scale: np.ndarray | None, shape: tuple[int, ...]) -> dict[str, list[Form]]:
@@ -75,9 +93,13 @@ def _count_wrong(
 
     wrong = {(rounding, ""): count(rounding, exact) for rounding in forms}
     failing = [rounding for rounding in forms if wrong[rounding, ""].any()]
+    if not failing:
+        return wrong
     register = np.dtype(np.uint32 if stage.dtype == np.uint32 else np.int32)
-    for fault, sums in faults.faulty_sums(terms, exact, register) if failing else ():
-        for rounding in failing if (sums != exact).any() else ():
+    for fault, sums in faults.faulty_sums(terms, exact, register):
+        if np.array_equal(sums, exact):
+            continue
+        for rounding in failing:
             counts = count(rounding, sums)
             if counts.sum() < wrong.get((rounding, fault), wrong[rounding, ""]).sum():
                 wrong[rounding, fault] = counts
@@ -106,7 +128,9 @@ def _advice(fitting: list[_Cause], forms: Mapping[str, list[Form]], stage: Stage
     rival_faults, advice = list(dict.fromkeys(fault for _, fault in fitting)), list[str]()
     if len(rivals) > 1 and isinstance(stage, CodeStage):
         advice += separate.roundings_apart(rivals, stage, columns)
-    return advice + (separate.faults_apart([*filter(None, rival_faults)]) if len(rival_faults) > 1 else [])
+    if len(rival_faults) > 1:
+        advice += [f"for {fault}: {faults.EXPOSED_BY[fault]}" for fault in rival_faults if fault]
+    return advice
 
 
 def _summary(fitting: list[_Cause]) -> str:
@@ -128,6 +152,17 @@ def _counts(found: np.ndarray, expected: np.ndarray, too_wide: int) -> str:
     )
 
 
+def _signedness_remark(found: np.ndarray, dtype: np.dtype) -> str:
+    """A dump of bits is easily read with the wrong signedness, and then no arithmetic fits it."""
+    if dtype.kind == "f" or dtype.itemsize > 4:
+        return ""
+    twin = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}")
+    fits_own, fits_twin = (low <= found.min() and found.max() <= high for low, high in map(limits, (dtype, twin)))
+    if fits_own or not fits_twin:
+        return ""
+    return f"observed fits {twin} but not the layer's {dtype}. If it holds raw bits, pass observed.astype(np.{dtype})."
+
+
 @in_default_float_mode
 def diagnose(observed: ArrayLike, layer: Layer | Conv2d, x: ArrayLike, *, scale: ArrayLike | None = None) -> Report:
     """Compares what a device gave for `x` with `layer(x)`, and names each arithmetic that gives all of it.
@@ -137,10 +172,12 @@ def diagnose(observed: ArrayLike, layer: Layer | Conv2d, x: ArrayLike, *, scale:
     given = as_array("observed", observed)
     terms, stage = _checked(given, layer, as_array("x", x)), layer._stage
     forms = _forms(stage, _checked_scale(scale, stage, terms.shape[-1]), terms.shape)
-    sums, (low, high) = faults.exact_sums(terms), stage._sum_limits
-    found, too_wide = given.reshape(sums.shape), np.count_nonzero((sums < low) | (sums > high))
+    sums = faults.exact_sums(terms)
+    found = given.reshape(sums.shape)
+    low, high = stage._sum_limits
+    too_wide = np.count_nonzero((sums < low) | (sums > high))
     with np.errstate(all="ignore"):
-        if too_wide:
+        if too_wide:  # the stage's own definition would refuse these sums
             expected = forms[roundings.own_rounding(stage) if isinstance(stage, CodeStage) else _ANY][0](sums)
         else:
             expected = stage.reference(sums.reshape(terms.shape)).reshape(sums.shape)
@@ -159,5 +196,6 @@ def diagnose(observed: ArrayLike, layer: Layer | Conv2d, x: ArrayLike, *, scale:
             ],
             _nearest=[(_name(cause), wrong[cause].sum()) for cause in ranked[len(fitting) :][:_NEAREST_SHOWN]],
             _by_channel=_by_channel(wrong),
+            _remark=_signedness_remark(found, np.dtype(stage.dtype)),
             _advice=_advice(fitting, forms, stage, terms.shape[-1]),
         )

@@ -28,6 +28,7 @@ class Report:
     _places: list[tuple[list[int], Any, Any, int]]  # with the observed and expected results, and the sum
     _nearest: list[tuple[str, int]]  # with how many results each gets wrong
     _by_channel: dict[str, list[int]]
+    _remark: str  # shown only if no cause fits
     _advice: list[str]
 
     def _lines(self) -> Iterator[str]:
@@ -40,7 +41,7 @@ class Report:
         elif self.causes:
             yield f"Cause: {self._summary}."
         else:
-            yield "No one cause gives every result."
+            yield f"No one cause gives every result. {self._remark}".rstrip()
             yield from (f"  {cause} fits channels {runs(channels)}" for cause, channels in self._by_channel.items())
         if self._nearest:
             yield "Nearest misses: " + ", ".join(f"{cause} ({wrong:,} wrong)" for cause, wrong in self._nearest) + "."
