@@ -125,6 +125,8 @@ def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
             raise ValueError(f"it holds {values.size} values and no shape{fix}")
         return values
     shape = list(wanted.shape)
+    if None not in shape and not wanted.shape_is_stated:  # the model fixes it, so no flag can help
+        fix = "; check that it is this input's file"
     if shape == [None, None] and values.ndim == 2:
         return values
     described = str(tuple(shape)).replace("None", "any")
