@@ -35,6 +35,7 @@ def cli(tmp_path, monkeypatch, capsys):
     [
         ("a.csv", b"1,-2,3\n4,5,-128", ""),
         ("a.CSV", b'\xef\xbb\xbfMy table\r\nk0;k1;k2\r\n\r\n1;"-2";3.0;\r\n4; 5;-1.28e2;\r\n;;;\r\n', ""),
+        ("a.csv", b'Title\n""\nx,y,z\n-,-,-\n1,-2,3\n4,5,-128', ""),
         ("a.tsv", b"1\t-2\t3\n4\t5\t-0x80\t\n", ""),
         ("a.txt", b"# 2 rows\n  1  -2    3\n  4   5 -128 \n", ""),
         ("a.hex", b"// A\n@0 01 FE 0_3\n04 /* two\nlines */ 05 80", "--a-dtype int8 --a-shape 2x3"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
 import re
 import reprlib
 from collections.abc import Callable, Iterator
@@ -12,10 +13,11 @@ from typing import IO
 
 import numpy as np
 
+_Row = tuple[int, list[str]]  # a line's number, and its cells
 _NUMBER_FORMS: list[Callable[[str], float]] = [int, partial(int, base=0), float]
 _SEPARATORS = ";\t,|"  # a comma beside an earlier one is a decimal comma, and so a bad cell
 _LIKE_A_NUMBER = re.compile(r"\W*\d")
-_MISSING_VALUE = re.compile(r"#?n/a|na|null|none|#(div/0|name|null|num|ref|value)[!?]|[-?]?", re.IGNORECASE)
+_MISSING_VALUE = re.compile(r"(#?n/a|na|null|none|#(div/0|name|null|num|ref|value)[!?])?", re.IGNORECASE)
 _REMARK = re.compile(r"\s*#+(\s|$)")  # not a spreadsheet's #N/A
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 
@@ -34,8 +36,8 @@ def _separator(lines: list[str]) -> str:
     return next((mark for mark in _SEPARATORS if mark in sample), " ")
 
 
-def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each line's number and cells, without blank lines, comments and trailing separators."""
+def _rows(text: str) -> Iterator[_Row]:
+    """Without blank lines, comments and trailing separators."""
     lines = ["" if _REMARK.match(line) else line.strip(" ") for line in text.splitlines()]
     reader = csv.reader(lines, delimiter=_separator(lines), skipinitialspace=True)
     for row in reader:
@@ -48,10 +50,14 @@ def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, row
 
 
-def _is_header(cells: list[str]) -> bool:
-    if all(map(_MISSING_VALUE.fullmatch, cells)):
-        return False
-    return not any(_LIKE_A_NUMBER.match(cell) or number(cell) is not None for cell in cells)
+def _without_header(rows: Iterator[_Row]) -> Iterator[_Row]:
+    """A header runs to the last line of words before any number. Missing values after it are data."""
+    missing: list[_Row] = []
+    for line, cells in rows:
+        if any(_LIKE_A_NUMBER.match(cell) or number(cell) is not None for cell in cells):
+            return itertools.chain(missing, [(line, cells)], rows)
+        missing = [*missing, (line, cells)] if all(map(_MISSING_VALUE.fullmatch, cells)) else []
+    return iter(missing)
 
 
 def _bad_cell(line: int, column: int, cell: str, wanted: str) -> ValueError:
@@ -70,11 +76,9 @@ def _cell(line: int, column: int, cell: str, bounds: tuple[int, int] | None) -> 
 
 
 def read_table(text: str, bounds: tuple[int, int] | None) -> np.ndarray:
-    """2-D: int64 within `bounds`, or without them float64. Leading lines that hold no number are a header."""
+    """2-D: int64 within `bounds`, or without them float64."""
     rows: list[np.ndarray] = []
-    for line, cells in _rows(text):
-        if not rows and _is_header(cells):
-            continue
+    for line, cells in _without_header(_rows(text)):
         values = [_cell(line, column, cell, bounds) for column, cell in enumerate(cells, 1)]
         if rows and len(values) != len(rows[0]):
             raise ValueError(f"line {line} must have {len(rows[0])} columns, as those above have, not {len(values)}")
