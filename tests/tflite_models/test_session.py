@@ -103,6 +103,26 @@ def test_an_output_shape_that_is_an_input_must_be_the_declared_one():
         session.run(None, {**m.feeds, shape.name: np.int32([1, 3, 3, 2])})
 
 
+def test_free_image_sizes_need_not_suit_the_model_as_they_are_declared():
+    def model(side, **fields):
+        m = Model()
+        x = m.input(np.zeros((1, side, side, 3), np.int8), 0.02, **fields)
+        y = m.tensor("int8", 0.02, shape=(1, 1, 1, 4), ShapeSignature=np.int32([1, -1, -1, 4]))
+        options = cases.window("Conv2DOptions", cases.VALID, (2, 2))
+        m.add("CONV_2D", [x, *cases.weights(m, x, (4, 3, 3, 3), 0, 27, "plain")], y, options)
+        return bytes(m)
+
+    session = lowp.tflite.Session(model(1, ShapeSignature=np.int32([1, -1, -1, 3])))
+    assert session.get_outputs()[0].shape == [1, None, None, 4]
+    images = Model().codes_of("int8", (1, 9, 9, 3))
+    expected = lowp.tflite.Session(model(9)).run(None, {"t0": images})
+    np.testing.assert_array_equal(session.run(None, {"t0": images}), expected, strict=True)
+    with pytest.raises(ValueError, match="do not suit this model"):
+        session.run(None, {"t0": images[:, :1, :1]})
+    with pytest.raises(ValueError, match="is not valid"):
+        lowp.tflite.Session(model(1))
+
+
 def test_tensors_without_a_name_of_their_own_get_one():
     m = Model()
     x = m.input(np.int32([3]), Name="")

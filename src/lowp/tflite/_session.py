@@ -27,7 +27,13 @@ class Session(BaseSession):
     def __init__(self, path_or_bytes: ModelSource) -> None:
         file = read(path_or_bytes)
         shapes = tuple(declared.shape for declared in file.free_inputs)
-        tensors = translate(file, shapes)
+        try:
+            tensors = translate(file, shapes)
+            graphs = {shapes: tensors}
+        except ValueError:
+            if not _has_free_lengths(file):
+                raise
+            tensors, graphs = translate(file, shapes, as_outline=True), {}
         products = [operator for operator in file.operators if operator.kind in _products.TRANSLATORS]
         super().__init__(
             inputs=[_port(file, index, tensors) for index in file.inputs],
@@ -36,7 +42,7 @@ class Session(BaseSession):
             lowp_nodes=[file.tensors[operator.outputs[0]].name for operator in products],
         )
         self._needed, self._fixed = [declared.name for declared in file.free_inputs], file.fixed_inputs
-        self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, {shapes: tensors}))
+        self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, graphs))
 
     def _arrays(self, feeds: dict[str, Any]) -> list[np.ndarray]:
         for name, shape in self._fixed.items():
@@ -56,6 +62,12 @@ class Session(BaseSession):
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
         arrays = self._arrays(feeds)
         return self._model(names, *[array.shape for array in arrays]).explain(*arrays)
+
+
+def _has_free_lengths(file: File) -> bool:
+    """Whether a size other than a batch's may vary. It is declared as 1, which is too small for many windows."""
+    signatures = [file.signatures[index] for index in file.inputs]
+    return any(None in signature[1:] or signature == [None] for signature in signatures)
 
 
 def _port(file: File, index: int, tensors: dict[str, Tensor]) -> Port:

@@ -19,10 +19,11 @@ TRANSLATORS = {
 }
 
 
-def translate(file: File, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
+def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool = False) -> dict[str, Tensor]:
     """Every tensor that has a value, by name, for inputs of these shapes.
 
-    As in LiteRT, all other shapes follow from those of the inputs, whatever the file declares.
+    As in LiteRT, all other shapes follow from those of the inputs, whatever the file declares. An outline goes on
+    past the operators that these shapes do not suit, so it describes the model but cannot run.
     """
     tensors = {d.name: constant(d.value, coding=d.coding) for d in file.tensors if d.value is not None}
     missing: Counter[str] = Counter()
@@ -41,7 +42,8 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor
             missing[f"{operator.kind} {form}".strip()] += 1
             tensors.update(_stand_ins(outputs))
         except DAMAGE as error:
-            if not missing:  # otherwise a stand-in may be to blame
+            is_excused = missing or (as_outline and outputs)  # a stand-in or the shapes may be to blame
+            if not is_excused:
                 raise ValueError(f"the model's {operator.kind} {source.name!r} is not valid: {error}") from error
             tensors.update(_stand_ins(outputs))
     if missing:
