@@ -251,3 +251,33 @@ def test_qlinear_concat_and_where(dtype):
     y = coding(rng, "y", dtype, 0.04)
     assert_within_one_code(*both("QLinearConcat", {}, y | a | b, domain=MICROSOFT, axis=1))
     assert_within_one_code(*both("QLinearWhere", {"pick": rng.random((3, 8)) < 0.5}, a | b | y, domain=MICROSOFT))
+
+
+@pytest.mark.parametrize("opset", [12, 16])
+def test_roi_align_has_the_coordinates_of_its_opset(opset):
+    feeds = {"x": scales(np.random.default_rng(0), (2, 2, 7, 8), around=1)}
+    boxes = {"boxes": np.float32([[0, 0, 5, 5], [1, 2, 6.5, 4]]), "images": np.int64([0, 1])}
+    found, expected = both("RoiAlign", feeds, boxes, opset=opset, output_height=2, output_width=2, sampling_ratio=2)
+    np.testing.assert_allclose(found, expected, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("axes", [[1, 0], [-1, 0], [-4, -1], None])
+def test_squeeze_in_numpy_takes_its_axes_in_any_order(axes):
+    assert_same(*both("Squeeze", {"x": np.ones((1, 1, 3, 1), np.float16)}, opset=11, axes=axes))
+
+
+@pytest.mark.parametrize(
+    "op_type", ["CumSum", "ReduceL1", "ReduceLogSum", "ReduceMean", "ReduceSum", "ReduceSumSquare"]
+)
+def test_float16_is_summed_in_float32(op_type):
+    x = scales(np.random.default_rng(0), (3000, 3), around=2).astype(np.float16)
+    axis = np.int64(0 if op_type == "CumSum" else [0])
+    np.testing.assert_allclose(*both(op_type, {"x": x}, {"axis": axis}, opset=18), 1e-3, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (2, 3)])
+def test_top_k_may_choose_nothing(shape):
+    feeds = {"x": np.ones(shape, np.float32)}
+    proto = model([node("TopK", "x k", "y at")], feeds, {"k": np.int64([0])}, outputs="y at")
+    for found, expected in zip(Session(proto).run(None, feeds), runtime(proto).run(None, feeds), strict=True):
+        assert_same(found, expected)

@@ -362,3 +362,21 @@ def test_inputs_outputs_and_keywords_are_onnxruntimes(rng):
         found, expected = ([(x.name, x.shape, x.type) for x in getattr(each, method)()] for each in (ours, theirs))
         assert found == expected
     assert_same(ours.run(output_names=["y"], input_feed=feeds)[0], ours.run(None, feeds)[0])
+
+
+def test_a_constant_too_large_to_fold_can_reach_a_numpy_node():
+    text = """g (int8[1] x) => (int8[1, 1] y) {
+        large = ConstantOfShape<value = int8[1] {-2}>(shape)
+        signs = Sign(large)
+        corner = Slice(signs, starts, ends)
+        y = Add(corner, x)
+    }"""
+    proto = parsed(text, shape=np.int64([4097, 4096]), starts=np.int64([0, 0]), ends=np.int64([1, 1]))
+    assert Session(proto).run(None, {"x": np.int8([5])})[0].tolist() == [[4]]
+
+
+def test_a_dropout_that_names_its_mask_is_native(rng):
+    proto = parsed("g (float[2, 3] x) => (float[2, 3] y, bool[2, 3] mask) { y, mask = Dropout(x) }", 12)
+    session, feeds = Session(proto), {"x": normal(rng, 2, 3)}
+    assert_as_written(session, proto, feeds)
+    assert in_numpy(session, feeds) == []

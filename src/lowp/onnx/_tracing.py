@@ -15,7 +15,7 @@ from lowp.onnx._graph import Graph, needed_by
 from lowp.onnx._layout import with_channels_last
 from lowp.onnx._node import Node
 from lowp.onnx._translate import TRANSLATORS, translate
-from lowp.onnx._translate.values import Deferred, Light, NoGraphForm, NotYetKnown, Scope, tensor
+from lowp.onnx._translate.values import Deferred, Light, NoGraphForm, NotYetKnown, Scope, known, tensor
 
 
 class Program(Protocol):
@@ -84,7 +84,8 @@ def _simplest(value: Tensor) -> Tensor | np.ndarray:
 
 
 def _as_array(constant: Any) -> Any:
-    return constant.tensor.value if isinstance(constant, Deferred) else constant
+    """A constant is still a tensor if it was too large to fold."""
+    return known(constant) if isinstance(constant, Tensor | Deferred) else constant
 
 
 class Tracer:

@@ -37,6 +37,21 @@ def _batch_normalization(node: Node) -> Operator:
     return standard_operator(node, 15, epsilon=epsilon, training_mode=training_mode)
 
 
+def _roi_align(node: Node) -> Operator:
+    """The evaluator has only opset 16's, which by default moves every box by half a pixel."""
+    if node.opset >= 16:
+        return evaluated(node)
+    return standard_operator(node, 16, **node.attributes, coordinate_transformation_mode="output_half_pixel")
+
+
+def _squeeze(node: Node) -> Operator:
+    """Before opset 13 the evaluator removes the axes one by one, which is right only if they ascend."""
+    if node.opset >= 13:
+        return evaluated(node)
+    axes = tuple(node.attribute("axes", ())) or None
+    return lambda x: [x.squeeze(axes)]
+
+
 def _unsqueeze(node: Node) -> Operator:
     """Before opset 13 the evaluator inserts the axes one by one, which is right only if they ascend."""
     fixed_axes = node.attribute("axes")
@@ -49,6 +64,19 @@ def _flatten(node: Node) -> Operator:
     return lambda x: [x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))]
 
 
+def _top_k(node: Node) -> Operator:
+    """The evaluator refuses k=0, which a detector asks for when it has found nothing."""
+    general, axis = evaluated(node), node.attribute("axis", -1)
+
+    def run(x: np.ndarray, *k: np.ndarray) -> Sequence[Any]:
+        if not k or k[0].any():
+            return general(x, *k)
+        nothing = x.take(np.empty(0, np.intp), axis)
+        return [nothing, np.empty(nothing.shape, np.int64)]
+
+    return run
+
+
 def _matmul_integer(_: Node) -> Operator:
     def run(a: np.ndarray, b: np.ndarray, *zero_points: Any) -> list[np.ndarray]:
         given = zip(("a_zero_point", "b_zero_point"), zero_points, strict=False)
@@ -57,14 +85,10 @@ def _matmul_integer(_: Node) -> Operator:
     return run
 
 
-def _with_scalars(*positions: int) -> Callable[[Node], Operator]:
+def _with_scalars(node: Node, *positions: int) -> Operator:
     """onnxruntime takes a vector of one element for these inputs, where the evaluator needs a scalar."""
-
-    def operator(node: Node) -> Operator:
-        general = evaluated(node)
-        return lambda *inputs: general(*(x.reshape(()) if i in positions else x for i, x in enumerate(inputs)))
-
-    return operator
+    general = evaluated(node)
+    return lambda *inputs: general(*(x.reshape(()) if i in positions else x for i, x in enumerate(inputs)))
 
 
 def _through_float32(node: Node) -> Operator:
@@ -81,6 +105,17 @@ def _through_float32(node: Node) -> Operator:
     return run
 
 
+def _with_float32_sums(general: Operator) -> Operator:
+    """The evaluator sums float16 in float16, which loses the later terms of a long sum."""
+
+    def run(x: np.ndarray, *inputs: Any) -> Sequence[Any]:
+        if x.dtype != np.float16:
+            return general(x, *inputs)
+        return [y.astype(x.dtype) for y in general(x.astype(np.float32), *inputs)]
+
+    return run
+
+
 def _qlinear_matmul(node: Node) -> Operator:
     """Its scales may be narrower than float32."""
 
@@ -93,23 +128,28 @@ def _qlinear_matmul(node: Node) -> Operator:
     return run
 
 
+_SUMMING = ("ReduceL1", "ReduceLogSum", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _CORRECTED: dict[str, Callable[[Node], Operator]] = {
     MATMUL_N_BITS: blocks.MatMulNBits,
     **dict.fromkeys(DEQUANTIZERS, conversions.dequantize_linear),
     **dict.fromkeys(QUANTIZERS, conversions.quantize_linear),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax_family),
     **dict.fromkeys(("AveragePool", "Erf", "GlobalAveragePool", "Resize", "Upsample"), _through_float32),
+    **dict.fromkeys(_SUMMING, lambda node: _with_float32_sums(evaluated(node))),
     "BatchNormalization": _batch_normalization,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
-    "CumSum": _with_scalars(1),
+    "CumSum": lambda node: _with_float32_sums(_with_scalars(node, 1)),
     "Flatten": _flatten,
     "MatMulInteger": _matmul_integer,
     "MaxPool": windows.max_pool,
-    "OneHot": _with_scalars(1),
+    "OneHot": lambda node: _with_scalars(node, 1),
     "QLinearMatMul": _qlinear_matmul,
-    "Range": _with_scalars(0, 1, 2),
+    "Range": lambda node: _with_scalars(node, 0, 1, 2),
+    "RoiAlign": _roi_align,
     "Scatter": lambda node: standard_operator(node, 11, "ScatterElements"),
+    "Squeeze": _squeeze,
+    "TopK": _top_k,
     "Unsqueeze": _unsqueeze,
 }
 

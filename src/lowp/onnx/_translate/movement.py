@@ -96,10 +96,12 @@ def identity(_: Node, x: Value) -> Value:
 
 
 @translates("Dropout")
-def dropout(_: Node, x: Value, _ratio: Any = None, training: Value | None = None) -> Value:
+def dropout(node: Node, x: Value, _ratio: Any = None, training: Value | None = None) -> Value | tuple[Value, Value]:
     if training is not None and known(training).any():
         raise NoGraphForm
-    return x
+    if node.opset < 12 or not any(node.outputs[1:]):  # earlier opsets do not say what the mask is in an inference
+        return x
+    return x, build.broadcast(constant(True), x.shape)
 
 
 @translates("Transpose")
