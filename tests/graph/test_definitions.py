@@ -127,15 +127,13 @@ def test_softmax_layer_norm_and_the_float_product():
 
 
 def test_quantizing_rounds_ties_to_even_before_the_zero_point():
-    x, coding = np.float32([0.25, 0.75, -0.25, 1e9, -np.inf]), Coding(0.5, 3)
-    assert run(lambda x: functions.quantize(x, coding, np.int8), x).tolist() == [3, 5, 3, 127, -128]
-    assert run(lambda x: functions.dequantize(functions.quantize(x, coding, np.uint8)), x).tolist() == [
-        0,
-        1,
-        0,
-        126,
-        -1.5,
-    ]
+    steps = np.float32([0.5, 1.5, -0.5, 1e9, -np.inf])
+    assert run(lambda x: functions.round_to_codes(x, 3, np.int8), steps).tolist() == [3, 5, 3, 127, -128]
+
+
+def test_dequantizing_follows_the_coding():
+    codes = np.uint8([3, 5, 255, 0])
+    assert run(lambda x: functions.dequantize(x.coded(Coding(0.5, 3))), codes).tolist() == [0, 1, 126, -1.5]
 
 
 def test_a_dynamically_quantized_product_equals_lowps():

@@ -128,13 +128,13 @@ def encoder(rng):
 def network(rng):
     """A residual block, from NCHW floats."""
     x = placeholder("x", [2, 3, 19, 21], FLOAT32)
-    codes = build.transpose(functions.quantize(x, Coding(0.05, 3), np.int8), (0, 2, 3, 1))
+    codes = build.transpose(functions.round_to_codes(x / 0.05, 3, np.int8), (0, 2, 3, 1))
     stage, coding = lowp.FloatScale(0.001, dtype=np.int8), Coding(0.1, 0)
     padded = build.pad(codes, [(0, 0), (1, 1), (0, 2), (0, 0)], 3)
     first = build.convolution(padded, constant(draw(rng, (20, 3, 3, 3), np.int8)), x_zero_point=3, output=stage)
     second = build.convolution(first, constant(draw(rng, (20, 3, 3, 1), np.int8)), groups=20, padding=1, output=stage)
     a, b = (functions.dequantize(build.transpose(y.coded(coding), (0, 3, 1, 2))) for y in (first, second))
-    total = functions.quantize(a + b, coding, np.int8)
+    total = functions.round_to_codes((a + b) / coding.scale, 0, np.int8).coded(coding)
     pooled = build.pool("sum", build.transpose(total, (0, 2, 3, 1)).cast(INT32), (2, 2), stride=2)
     return Model([x], [pooled, functions.mean(functions.dequantize(total), [2, 3]), total])
 

@@ -196,7 +196,7 @@ def _operands(a: Tensor, b: Tensor, zero_point: Any, factor: Tensor | None, outp
 
 def _column_terms(n: Size, a: Tensor, zero_point: Any, bias: Any, output: Stage) -> tuple[Any, Any, Stage]:
     """The weights' zero point, the bias and the stage. `n` stays symbolic unless one of them is per column."""
-    columns: Any = n
+    columns: Any = n  # `check_output` compares it only with terms that are per column
     zero_points = check_integers("the weights' zero point", zero_point, checks.INT16).values
     if zero_points.size != 1:
         along_columns("the weights' zero point", zero_points, (), int(n))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from lowp._graph import build
 from lowp._graph.primitives import FLOAT32, INT32, INT64, UINT8
 from lowp._graph.sizes import Size, Symbolic, count, traced
-from lowp._graph.tensor import Coding, Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
+from lowp._graph.tensor import Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
 from lowp._spec.checks import limits
 from lowp._spec.window import check_window
 
@@ -138,6 +138,18 @@ def arange(size: Size, dtype: Any) -> Tensor:
     return build.slice_axis(constant(np.arange(room), dtype), 0, 0, size)
 
 
+def without_axes(x: Tensor, axes: Collection[int]) -> Tensor:
+    """Each has size 1, and is counted from the start."""
+    return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = build.reshape(x, [size for length in x.shape for size in (1, length)])
+    spread = build.broadcast(spaced, itertools.chain(*pairs))
+    return build.reshape(spread, [times * length for times, length in pairs])
+
+
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """The axes stay, with size 1."""
     total = build.reduce("sum", x, axes)
@@ -166,23 +178,14 @@ def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[Any,
     return (rounded.bit_cast(INT32) + offset).cast(dtype)
 
 
-def _parameters(coding: Coding, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and zero point, in shapes that broadcast."""
-    shape = () if coding.axis is None else (-1, *[1] * (rank - 1 - coding.axis % rank))
-    return np.asarray(coding.scale, FLOAT32).reshape(shape), np.asarray(coding.zero_point, INT32).reshape(shape)
-
-
-def quantize(x: Tensor, coding: Coding, dtype: Any, clamp: tuple[int, int] | None = None) -> Tensor:
-    """As ONNX QuantizeLinear: it divides by the scale, and rounds ties to even."""
-    scale, zero_point = _parameters(coding, x.ndim)
-    return round_to_codes(x / scale, zero_point, dtype, clamp).coded(coding)
-
-
 def dequantize(x: Tensor) -> Tensor:
     """As ONNX DequantizeLinear, by `x`'s coding."""
     if x.coding is None:
         raise ValueError(f"{x} has no scale, so it cannot be dequantized")
-    scale, zero_point = _parameters(x.coding, x.ndim)
+    axis = x.coding.axis
+    shape = () if axis is None else (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    scale = np.asarray(x.coding.scale, FLOAT32).reshape(shape)
+    zero_point = np.asarray(x.coding.zero_point, INT32).reshape(shape)
     steps = x.cast(INT32) - zero_point if zero_point.any() else x
     return steps.cast(FLOAT32) * scale
 
@@ -265,7 +268,6 @@ def transposed_convolution(
         parts.append(build.slice_axis(y, 2, column.skipped, column.skipped + width))
     batch, channels = x.shape[0], w.shape[0]
     y = build.reshape(build.concatenate(parts, 3), (batch, height, width, len(rows), len(columns), channels))
-    y = build.reshape(
-        build.transpose(y, (0, 1, 3, 2, 4, 5)), (batch, height * len(rows), width * len(columns), channels)
-    )
+    interleaved = build.transpose(y, (0, 1, 3, 2, 4, 5))
+    y = build.reshape(interleaved, (batch, height * len(rows), width * len(columns), channels))
     return build.slice_axis(build.slice_axis(y, 1, 0, size[0]), 2, 0, size[1])

@@ -35,6 +35,10 @@ def _new_loop(shape: Shape) -> tuple[Loop, Axes]:
     return Loop(tuple(shape[axis] for axis in axes)), tuple(map(numbers.get, range(len(shape))))
 
 
+def _long_sizes(shape: Shape) -> Shape:
+    return tuple(shape[axis] for axis in long_axes(shape))
+
+
 def _spanned(shape: Shape, axes: Axes) -> list[int | None]:
     return [axes[axis] for axis in long_axes(shape)]
 
@@ -138,7 +142,7 @@ class Fusion:
             self.fused[tensor] = Fused(fused.term, tuple(fused.axes[axis] for axis in op.axes))
         elif isinstance(op, ops.Reshape) and same(source.shape, tensor.shape):
             self.fused[tensor] = fused
-        elif isinstance(op, ops.Reshape) and same(_new_loop(source.shape)[0].domain, _new_loop(tensor.shape)[0].domain):
+        elif isinstance(op, ops.Reshape) and same(_long_sizes(source.shape), _long_sizes(tensor.shape)):
             spanned = iter(_spanned(source.shape, fused.axes))
             self.fused[tensor] = Fused(fused.term, tuple(None if is_one(n) else next(spanned) for n in tensor.shape))
         return tensor in self.fused

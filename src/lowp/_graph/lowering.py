@@ -207,9 +207,8 @@ class Lowering:
 
     def executable(self, bindings: Bindings, team: cpu.Team | None = None) -> cpu.Executable:
         frame, steps, overflow = self._lower(bindings, team)
-        return cpu.Executable(
-            frame.inputs, frame.results, [dispatch for step in steps for dispatch in step], overflow, team
-        )
+        dispatches = [dispatch for step in steps for dispatch in step]
+        return cpu.Executable(frame.inputs, frame.results, dispatches, overflow, team)
 
     def seconds(self, bindings: Bindings, arrays: Sequence[np.ndarray]) -> list[float] | None:
         """Of each step. None if lowp's settings changed meanwhile."""

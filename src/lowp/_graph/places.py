@@ -16,11 +16,10 @@ _TYPICAL_SYMBOL = 64
 
 def typical(size: Size) -> int:
     """For choices of speed, which must not follow the first shape that a graph happens to meet."""
-    return (
-        size.monomial.coefficient * _TYPICAL_SYMBOL ** len(size.monomial.symbols)
-        if isinstance(size, Symbolic)
-        else size
-    )
+    if not isinstance(size, Symbolic):
+        return size
+    coefficient, symbols = size.monomial
+    return coefficient * _TYPICAL_SYMBOL ** len(symbols)
 
 
 def long_axes(shape: Shape) -> list[int]:

@@ -48,17 +48,22 @@ def _padded_to_same(axis: Axis, size: int, auto_pad: str) -> Axis:
 
 def with_ceil_mode(node: Node, axis: Axis, size: int) -> Axis:
     """A pool's axis, padded further if its last window reaches past the node's own padding."""
-    slack = axis.before + size + axis.after - axis.span
     if not node.attribute("ceil_mode"):
         return axis
+    slack = axis.before + size + axis.after - axis.span
     last_start = -(-slack // axis.stride) * axis.stride
     if last_start >= axis.before + size:
         last_start -= axis.stride
     return axis._replace(after=max(last_start + axis.span - axis.before - size, 0))
 
 
-def kept_part(node: Node, index: int, axis: Axis, size: int) -> slice:
-    """The part of a transposed convolution's full result that its padding leaves, along axis `index` from the end."""
+def kept_parts(node: Node, axes: Sequence[Axis], sizes: Sequence[int]) -> list[slice]:
+    """Along each axis, the part of a transposed convolution's full result that its padding leaves."""
+    return [_kept_part(node, index, axes[index], sizes[index]) for index in range(-len(axes), 0)]
+
+
+def _kept_part(node: Node, index: int, axis: Axis, size: int) -> slice:
+    """`index` counts from the end, as `output_shape` may begin with the batch and the channels."""
     extra, auto_pad = node.attribute("output_padding"), node.attribute("auto_pad", "")
     full = (size - 1) * axis.stride + axis.span + (extra[index] if extra else 0)
     if shape := node.attribute("output_shape"):

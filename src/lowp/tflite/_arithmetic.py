@@ -68,24 +68,34 @@ def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
     if may_shift and (shifts := _shifts_to_output(node, a, b)):
         a, b = shift_right(centred(a), shifts[0]), shift_right(centred(b), shifts[1])
         return node.to_codes(apply(primitive, a, b), activation)
+    if a.dtype != INT16 and max(count(a.shape), count(b.shape)) >= _LEAST_VALUES_TO_FIT:
+        fitted = _fitted_sum(primitive, node, a, b, activation)
+        if fitted is not None:
+            return fitted
+    return _rescaled_sum(primitive, node, a, b, activation)
 
-    def rescaled(a: Tensor, b: Tensor) -> Tensor:
-        a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
-        return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
 
-    if a.dtype == INT16 or max(count(a.shape), count(b.shape)) < _LEAST_VALUES_TO_FIT:
-        return rescaled(a, b)
-    codes, zeros = np.arange(limits(a.dtype)[0], limits(a.dtype)[1] + 1), [int(coding_of(x).zero_point) for x in (a, b)]
-    table = rescaled(constant(codes[:, None], a.dtype, a.coding), constant(codes, b.dtype, b.coding)).value
+def _rescaled_sum(primitive: str, node: Node, a: Tensor, b: Tensor, activation: str) -> Tensor:
+    """LiteRT's own arithmetic."""
+    a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
+    return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
+
+
+def _fitted_sum(primitive: str, node: Node, a: Tensor, b: Tensor, activation: str) -> Tensor | None:
+    """The codes of `_rescaled_sum` in fewer instructions, if a plane gives them all."""
+    lowest, highest = limits(a.dtype)
+    codes = np.arange(lowest, highest + 1)
+    every_a, every_b = constant(codes[:, None], a.dtype, a.coding), constant(codes, b.dtype, b.coding)
+    table = _rescaled_sum(primitive, node, every_a, every_b, activation).value
     assert table is not None
+    a_zero, b_zero, y_zero = (coding.zero_point for coding in (coding_of(a), coding_of(b), node.coding))
     slopes = scale_of(a) / node.scale, scale_of(b) / node.scale * (-1 if primitive == "subtract" else 1)
-    ends = node.to_codes(constant([-(2**16), 2**16], INT32), activation).value
-    assert ends is not None
-    y, (low, high) = (values.astype(np.int64) - node.coding.zero_point for values in (table, ends))
-    plane = fit_plane(codes - zeros[0], codes - zeros[1], slopes, y, (low, high))
+    low, high = node.code_range(activation)
+    y, bounds = table.astype(np.int64) - y_zero, (low - y_zero, high - y_zero)
+    plane = fit_plane(codes - a_zero, codes - b_zero, slopes, y, bounds)
     if plane is None:
-        return rescaled(a, b)
-    offset = np.int64(plane.c - plane.p * zeros[0] - plane.q * zeros[1]).astype(INT32)  # may wrap, like the sum
+        return None
+    offset = np.int64(plane.c - plane.p * a_zero - plane.q * b_zero).astype(INT32)  # may wrap, like the sum
     steps = (a.cast(INT32) * plane.p + b.cast(INT32) * plane.q + offset) >> plane.shift
     return node.to_codes(steps, activation)
 
@@ -140,7 +150,7 @@ def _quantize(node: Node) -> Tensor:
 def _dequantize(node: Node) -> Tensor:
     x = node.input(0, CODES)
     if x.coding is None or x.coding.axis is None:
-        coding_of(x)
+        coding_of(x)  # refuses a missing or invalid one
     return functions.dequantize(x)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from lowp._graph import build
+from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT32, UINT8
 from lowp._graph.tensor import Tensor, constant
 from lowp.tflite._file import MAX_RANK, vector
@@ -26,7 +26,7 @@ def _with_axis(x: Tensor, axis: int) -> Tensor:
 def _at(x: Tensor, axis: int, index: int) -> Tensor:
     """`x[index]` along `axis`, which goes."""
     start = build.check_axis(index, int(x.shape[axis]))
-    return build.reshape(build.slice_axis(x, axis, start, start + 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+    return functions.without_axes(build.slice_axis(x, axis, start, start + 1), [axis])
 
 
 def _all_inputs(node: Node) -> list[Tensor]:
@@ -44,7 +44,7 @@ def _reshape(node: Node) -> Tensor:
 def _squeeze(node: Node) -> Tensor:
     x, listed = node.input(0), vector(node.options("SqueezeOptions").SqueezeDimsAsNumpy())[:MAX_RANK]
     axes = [build.check_axis(axis, x.ndim) for axis in listed] or [i for i, size in enumerate(x.shape) if size == 1]
-    return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    return functions.without_axes(x, axes)
 
 
 def _expand_dims(node: Node) -> Tensor:
@@ -171,13 +171,6 @@ def _embedding_lookup(node: Node) -> Tensor:
     return build.gather(table, node.input(0))
 
 
-def _tile(node: Node) -> Tensor:
-    x = node.input(0)
-    pairs = list(zip(node.integers(1, "list of repeats"), x.shape, strict=True))
-    spaced = build.reshape(x, [n for size in x.shape for n in (1, size)])
-    return build.reshape(build.broadcast(spaced, itertools.chain(*pairs)), [times * size for times, size in pairs])
-
-
 def _depth_to_space(node: Node) -> Tensor:
     x, side = node.input(0), node.options("DepthToSpaceOptions").BlockSize()
     batch, height, width, _ = image_shape(x)
@@ -239,7 +232,7 @@ TRANSLATORS: dict[str, Translator] = {
     "SPLIT_V": _split_v,
     "SQUEEZE": _squeeze,
     "STRIDED_SLICE": _strided_slice,
-    "TILE": _tile,
+    "TILE": lambda node: functions.tile(node.input(0), node.integers(1, "list of repeats")),
     "TRANSPOSE": lambda node: build.transpose(node.input(0), node.integers(1, "permutation")),
     "UNPACK": _unpack,
 }

@@ -11,7 +11,7 @@ from lowp._graph import build, functions
 from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.tensor import Tensor
 from lowp._spec.checks import check_dtype
-from lowp._spec.stages import Accumulator, FixedPoint, FloatScale, Stage
+from lowp._spec.stages import Accumulator, FixedPoint, FloatScale
 from lowp.tflite._file import check_shape
 from lowp.tflite._fixed_point import Multiplier
 from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation, scale_of
@@ -109,7 +109,7 @@ def _fully_connected(node: Node) -> Tensor:
     if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise Unsupported("with shuffled weights")
     assert w.coding is not None
-    stage: Stage = FloatScale(_real_scale(node, x, w), rounding="away", **_codes(node, options))
+    stage = FloatScale(_real_scale(node, x, w), rounding="away", **_codes(node, options))
     return build.product(
         x if options.KeepNumDims() and x.ndim > 1 else build.reshape(x, (-1, w.shape[1])),
         build.transpose(w, (1, 0)),

@@ -65,12 +65,8 @@ def _axes(node: Node) -> list[int]:
     return sorted({build.check_axis(axis, node.input(0).ndim) for axis in node.integers(1, "list of axes")})
 
 
-def _without(y: Tensor, axes: list[int]) -> Tensor:
-    return build.reshape(y, [size for axis, size in enumerate(y.shape) if axis not in axes])
-
-
 def _finish(node: Node, y: Tensor) -> Tensor:
-    return y if node.options("ReducerOptions").KeepDims() else _without(y, _axes(node))
+    return y if node.options("ReducerOptions").KeepDims() else functions.without_axes(y, _axes(node))
 
 
 def _extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
@@ -94,7 +90,7 @@ def _sum_or_mean(node: Node) -> Tensor:
 
 def _product_of_sizes(node: Node) -> Tensor:
     """Converters use REDUCE_PROD on shapes, which are constants here."""
-    node.input(0, (INT32, INT64))
+    node.input(0, (INT32, INT64))  # refuses other types
     sizes = node.constant(0, "input")
     return _finish(node, constant(sizes.prod(tuple(_axes(node)), sizes.dtype, keepdims=True)))
 
@@ -106,7 +102,7 @@ def _arg_extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
         raise ValueError(f"its axis must have 1 to {_MAX_ARG_LENGTH} elements, not {length}")
     positions = build.reshape(functions.arange(length, INT32), (length, *[1] * (x.ndim - 1 - axis)))
     candidates = select(apply("equal", x, build.reduce(kind, x, [axis])), positions, length - 1)
-    return _without(build.reduce("min", candidates, [axis]), [axis]).cast(node.dtype)
+    return functions.without_axes(build.reduce("min", candidates, [axis]), [axis]).cast(node.dtype)
 
 
 def _l2_normalization(node: Node) -> Tensor:

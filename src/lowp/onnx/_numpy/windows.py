@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp.onnx._node import Node
 from lowp.onnx._numpy.evaluator import Operator
-from lowp.onnx._windows import Axis, kept_part, window_axes, with_ceil_mode
+from lowp.onnx._windows import Axis, kept_parts, window_axes, with_ceil_mode
 
 
 def _taps(axes: Sequence[Axis], counts: Sequence[int]) -> Iterator[list[slice]]:
@@ -73,7 +73,7 @@ def conv_transpose(node: Node) -> Operator:
     def run(x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None) -> list[np.ndarray]:
         (batch, channels, *sizes), per_group = x.shape, w.shape[1]
         axes = window_axes(node, sizes, w.shape[2:])
-        kept = [kept_part(node, index, axes[index], sizes[index]) for index in range(-len(sizes), 0)]
+        kept = kept_parts(node, axes, sizes)
         reaches = [size * axis.stride + axis.span for axis, size in zip(axes, sizes, strict=True)]
         room = [max(reach, part.stop) for reach, part in zip(reaches, kept, strict=True)]
         y = np.zeros((batch, groups * per_group, *room), x.dtype)

@@ -81,10 +81,12 @@ def _unpacked(name: str, packed: np.ndarray, bits: int, n: int, count: int) -> n
     return fields.reshape(n, row_bytes * 8 // bits)[:, :count].T
 
 
-def read_n_bits(node: Node, b: np.ndarray, *terms: Any) -> tuple[BlockArrays, np.ndarray | None]:
+def read_n_bits(
+    node: Node, b: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None, groups: np.ndarray | None
+) -> tuple[BlockArrays, np.ndarray | None]:
     """MatMulNBits' weights, and with `g_idx` the order in which they take x's values."""
-    scales, zero_points, groups, *_ = *terms, None, None
-    k, n, bits, block_size = *map(node.attribute, ("K", "N")), node.attribute("bits", 4), node.attribute("block_size")
+    k, n = node.attribute("K"), node.attribute("N")
+    bits, block_size = node.attribute("bits", 4), node.attribute("block_size")
     if bits not in (2, 4, 8) or not block_size or block_size % HALF_RUN or node.attribute("weight_prepacked"):
         raise NotImplementedError(
             f"MatMulNBits needs 2, 4 or 8 bits and a block_size that 16 divides, not {bits} and {block_size}, "
@@ -93,15 +95,17 @@ def read_n_bits(node: Node, b: np.ndarray, *terms: Any) -> tuple[BlockArrays, np
     blocks = -(-k // block_size)
     if scales.size != n * blocks:
         raise ValueError(f"scales must have {n * blocks} values, one for each block, not {scales.size}")
-    codes, scale = _unpacked("B", b, bits, n, blocks * block_size)[:k], scales.reshape(n, blocks).T.astype(np.float32)
+    codes = _unpacked("B", b, bits, n, blocks * block_size)[:k]
+    scale = scales.reshape(n, blocks).T.astype(np.float32)
     if zero_points is None:
         zero_point = np.full_like(scale, 2 ** (bits - 1))
     elif zero_points.dtype == np.uint8:
         zero_point = _unpacked("zero_points", zero_points, bits, n, blocks).astype(np.float32)
     else:
         zero_point = zero_points.reshape(n, blocks).T.astype(np.float32)
-    order = None if groups is None else np.argsort(groups[:k], kind="stable")
-    if order is not None:
+    order = None
+    if groups is not None:
+        order = np.argsort(groups[:k], kind="stable")
         if not np.array_equal(groups[order], np.arange(k) // block_size):
             raise NotImplementedError(f"g_idx must put {block_size} rows in each group; quantize without act-order")
         codes = codes[order]
@@ -109,10 +113,12 @@ def read_n_bits(node: Node, b: np.ndarray, *terms: Any) -> tuple[BlockArrays, np
 
 
 @translates(MATMUL_N_BITS)
-def matmul_n_bits(node: Node, a: Value, b: Value, *optional: Value | None) -> Value:
-    *terms, bias = (*optional, None, None, None)[:4]
+def matmul_n_bits(
+    node: Node, a: Value, b: Value, scales: Value, zero_points: Any = None, groups: Any = None, bias: Any = None
+) -> Value:
     x = real(a)
-    weights, order = read_n_bits(node, known(b), *(None if term is None else known(term) for term in terms))
+    zero_points, groups = (None if term is None else known(term) for term in (zero_points, groups))
+    weights, order = read_n_bits(node, known(b), known(scales), zero_points, groups)
     if order is not None and x.shape[-1] == weights.depth:
         x = build.gather(x, constant(order), x.ndim - 1)
     if isinstance(bias, np.ndarray) and bias.shape == weights.shape[1:]:

@@ -38,11 +38,10 @@ class Contraction(NamedTuple):
         if not isinstance(array, np.ndarray) or array.dtype != FLOAT32 or array.ndim > len(self.shape):
             return None
         axis = self.channel_axis
-        if array.size != 1 and (axis is None or -axis > array.ndim or array.shape[axis] != array.size):
-            return None
-        if array.size != 1 and axis is not None and self.shape[axis] != array.size:
-            return None
-        return constant(array.ravel())
+        fits = array.size == 1 or (
+            axis is not None and -axis <= array.ndim and array.size == array.shape[axis] == self.shape[axis]
+        )
+        return constant(array.ravel()) if fits else None
 
 
 @dataclass(eq=False)

@@ -145,10 +145,7 @@ def expand(_: Node, x: Value, shape: Value) -> Value:
 
 @translates("Tile")
 def tile(_: Node, x: Value, repeats: Value) -> Value:
-    pairs = list(zip(sizes(repeats), x.shape, strict=True))
-    spaced = reshaped(x, [size for _, length in pairs for size in (1, length)])
-    spread = rearranged(spaced, partial(build.broadcast, shape=list(itertools.chain(*pairs))))
-    return reshaped(spread, [times * length for times, length in pairs])
+    return rearranged(x, partial(functions.tile, repeats=sizes(repeats)))
 
 
 @translates("Slice")

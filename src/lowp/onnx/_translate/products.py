@@ -22,7 +22,7 @@ from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import channels_first, channels_last, transposed
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
-from lowp.onnx._windows import kept_part, plane, window_axes
+from lowp.onnx._windows import kept_parts, plane, window_axes
 
 # Quantizers that multiply the two scales in float64 write a bias scale this close to the float32 product.
 _SCALE_TOLERANCE = 2**-22
@@ -75,7 +75,15 @@ def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple
     return x, ((0, 0),) * (x.ndim - 2)
 
 
-def convolution_layer(
+def _image_zero_point(x: Value, zero_point: Value | None) -> Tensor:
+    return per_tensor(np.ones((), FLOAT32), zero_point, x.dtype).zero_point
+
+
+def _filter_zero_points(zero_point: Value | None) -> np.ndarray | int:
+    return 0 if zero_point is None else known(zero_point).ravel()
+
+
+def _convolution_layer(
     node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None
 ) -> Contraction:
     if w.ndim not in (3, 4):
@@ -85,7 +93,7 @@ def convolution_layer(
         )
     filters, padded_sizes = known(w), [int(size) for size in x.shape[2:]]
     axes = window_axes(node, padded_sizes, filters.shape[2:])
-    zero_point = per_tensor(np.ones((), FLOAT32), x_zero_point, x.dtype).zero_point
+    zero_point = _image_zero_point(x, x_zero_point)
     codes, borders = _without_padding(tensor(x), zero_point)
     widened_axes = [
         axis._replace(before=axis.before + before, after=axis.after + after)
@@ -98,7 +106,7 @@ def convolution_layer(
         **plane(widened_axes),
         groups=node.attribute("group", 1),
         x_zero_point=zero_point,
-        w_zero_point=0 if w_zero_point is None else known(w_zero_point).ravel(),
+        w_zero_point=_filter_zero_points(w_zero_point),
     )
     return _image_layer(multiply, len(axes))
 
@@ -108,7 +116,9 @@ def _transposed_layer(
 ) -> Contraction:
     filters, sizes = known(w).swapaxes(0, 1), [int(size) for size in x.shape[2:]]
     axes = window_axes(node, sizes, filters.shape[2:])
-    kept = [slice(0, 1), *(kept_part(node, index, axes[index], sizes[index]) for index in range(-len(axes), 0))][-2:]
+    kept = kept_parts(node, axes, sizes)
+    if len(kept) == 1:  # an image one pixel high
+        kept.insert(0, slice(0, 1))
     window = plane(axes)
     multiply = partial(
         functions.transposed_convolution,
@@ -118,8 +128,8 @@ def _transposed_layer(
         stride=window["stride"],
         dilation=window["dilation"],
         before=[part.start for part in kept],
-        x_zero_point=per_tensor(np.ones((), FLOAT32), x_zero_point, x.dtype).zero_point,
-        w_zero_point=0 if w_zero_point is None else known(w_zero_point).ravel(),
+        x_zero_point=_image_zero_point(x, x_zero_point),
+        w_zero_point=_filter_zero_points(w_zero_point),
     )
     return _image_layer(multiply, len(axes))
 
@@ -144,7 +154,7 @@ def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_po
     if node.kind == "ConvTranspose":
         return _transposed_layer(node, x, x_zero_point, w, w_zero_point)
     if "Conv" in node.kind:
-        return convolution_layer(node, x, x_zero_point, w, w_zero_point)
+        return _convolution_layer(node, x, x_zero_point, w, w_zero_point)
     return product_layer(_flipped(node, "A", x), x_zero_point, _flipped(node, "B", w), w_zero_point)
 
 

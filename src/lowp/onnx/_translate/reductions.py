@@ -55,9 +55,7 @@ def reduction(node: Node, x: Value, axes: Value | None = None) -> Value:
         raise NoGraphForm
     chosen = _chosen_axes(node, x, axes)
     y = _REDUCTIONS[node.kind](tensor(x), chosen)
-    if node.attribute("keepdims", 1):
-        return y
-    return build.reshape(y, [size for axis, size in enumerate(x.shape) if axis not in chosen])
+    return y if node.attribute("keepdims", 1) else functions.without_axes(y, chosen)
 
 
 @translates("ReduceProd")
