@@ -23,7 +23,7 @@ _WORTHWHILE_BALANCE = 0.95
 
 # What a cycle does, beside multiplying
 _WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
-_PASSES_TO_ARRANGE = 4
+_PASSES_TO_ARRANGE, _CYCLES_PER_ARRANGED_ROW = 4, 24  # the second is from Zen 3
 _CYCLES_PER_MATRIX, _CYCLES_PER_STREAMED_ROW = 100, 32
 
 _MOST_STREAMED_ROWS = 4
@@ -48,10 +48,9 @@ def product_cycles(micro: Microkernel, shape: Shape) -> int:
     rows, weights = round_up(shape.m * shape.planes, micro.row_group), shape.k * round_up(shape.n, micro.strip_columns)
     multiplying = rows * weights // micro.products_per_cycle
     moving = weights // (_WEIGHTS_PACKED if shape.packs_b else _WEIGHTS_READ)
-    moving += (
-        shape.m * shape.n // _RESULTS_STORED
-        + rows * shape.k * (_PASSES_TO_ARRANGE if micro.arranges_a else 1) // _VALUES_COPIED
-    )
+    copying = rows * shape.k // _VALUES_COPIED
+    moving += _PASSES_TO_ARRANGE * copying + rows * _CYCLES_PER_ARRANGED_ROW if micro.arranges_a else copying
+    moving += shape.m * shape.n // _RESULTS_STORED
     return shape.matrices * (multiplying + moving + _CYCLES_PER_MATRIX)
 
 
