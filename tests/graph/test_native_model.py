@@ -153,3 +153,17 @@ def test_ctrl_c_ends_a_long_run():
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     with pytest.raises(KeyboardInterrupt):
         model.run(x)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_planning_leaves_the_cycle_collector_as_it_was_even_if_it_fails(enabled):
+    x, stranger = (placeholder(name, [4], np.float32) for name in ("x", "stranger"))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        Model([x], [x + 1]).run(np.ones(4, np.float32))
+        assert gc.isenabled() == enabled
+        with pytest.raises(ValueError, match="stranger"):
+            Model([x], [x + stranger]).run(np.ones(4, np.float32))
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

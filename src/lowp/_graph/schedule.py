@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp._graph import ops, reference
+from lowp._graph.collector import collector_paused
 from lowp._graph.fusion import Call, Fusion
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, long_axes
@@ -155,6 +156,7 @@ def _room_of_part(room: Place, whole: Tensor, number: int) -> Place:
 class Schedule:
     """`inputs` and `results` are each the whole of a buffer of its own, in C order."""
 
+    @collector_paused()
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._fusion = fusion = Fusion()
         self.inputs = [Place.new(tensor.shape, tensor.dtype) for tensor in inputs]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from lowp._graph.collector import collector_paused
 from lowp._graph.model import Model
 from lowp._graph.primitives import DTYPES
 from lowp._graph.tensor import Tensor, placeholder
@@ -105,7 +106,7 @@ class Tracer:
         self._from_later: set[str] = set()
 
     def segment(self) -> Segment:
-        with self._scope.entered():
+        with collector_paused(), self._scope.entered():
             for node in self._task.nodes:
                 self._visit(node)
             return self._finish()

@@ -136,7 +136,9 @@ def _link(stored: bytes, subject: Subject) -> Unit:
     while _new_symbols:
         llvm.add_symbol(*_new_symbols.pop(0))
     # An engine owns its target machine, so no two may share one.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(subject, _native_target()))
+    blank = llvm.parse_assembly("")
+    engine = llvm.create_mcjit_compiler(blank, _machine(subject, _native_target()))
+    engine.remove_module(blank)  # or it would be compiled, which takes longer than the rest of this
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     unit = Unit(engine, names.decode().split())
