@@ -15,7 +15,7 @@ from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
 from lowp._cpu.sizes import CACHE_LINE
 from lowp._spec.blocks import QUAD, Field, fields
 
-PREFETCH_BYTES = 4096  # a guess
+_PREFETCH_VECTORS = 64  # swept on Zen 3 and Zen 5
 SCALE, OFFSET = range(2)  # the terms
 
 
@@ -67,7 +67,7 @@ class Run:
 
     def prefetch(self) -> None:
         for line in range(0, self._columns * self._form.run_bytes, CACHE_LINE):
-            (self._start + (PREFETCH_BYTES + line)).prefetch()
+            (self._start + (_PREFETCH_VECTORS * self._isa.vector_bytes + line)).prefetch()
 
     def forget(self) -> None:
         """Makes later reads load their words again. Keeping them would take registers from the sums."""
