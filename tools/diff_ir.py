@@ -42,7 +42,6 @@ VARIANTS: dict[str, list[Any]] = {
     "source": [(32, True, True), (32, True, False), (32, False, False), (64, True, False)],
     "group": [1, 2, 4],
     "planes": [1, 2],
-    "strips": [1],
     "vectors": [1, 4],
     "architecture": ["x86_64", "aarch64"],
     "size": [2, 4, 8],
@@ -119,7 +118,9 @@ def _expressions() -> list[Any]:
     ]
 
 
-def _values(parameter: inspect.Parameter) -> list[Any]:
+def _values(parameter: inspect.Parameter, subject: Any) -> list[Any]:
+    if parameter.name == "strips":
+        return sorted({1, subject.tile_strips})
     if parameter.name == "expression":
         return _expressions()
     if parameter.annotation is bool:
@@ -132,7 +133,7 @@ def cases() -> Iterator[Case]:
     for generator in generators():
         _, subject, *others = inspect.signature(generator, eval_str=True).parameters.values()
         for kernel, part in _subjects(subject.annotation):
-            for variant in itertools.product(*map(_values, others)):
+            for variant in itertools.product(*(_values(parameter, part) for parameter in others)):
                 yield Case(kernel, generator, part, variant)
 
 

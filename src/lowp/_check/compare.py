@@ -79,8 +79,7 @@ def _row(part: Part, path: Path, feeds: Feeds, peers: Sequence[str]) -> dict[str
 
 def _inputs(session: BaseSession, parts: Sequence[Part], feeds: Feeds) -> Mapping[str, np.ndarray]:
     names = list(dict.fromkeys(name for part in parts for name in part.inputs))
-    # A .tflite session fills in the inputs that have only one legal value.
-    free = {name: x for name, x in feeds.items() if name not in getattr(session, "_fixed", ())}
+    free = {name: x for name, x in feeds.items() if name not in session._fixed}
     return dict(zip(names, map(np.asarray, session.run(names, free)), strict=True)) if names else {}
 
 

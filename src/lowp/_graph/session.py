@@ -61,6 +61,7 @@ class BaseSession(ABC):
         self._ports = {port.name: port for port in (*inputs, *optional)}
         self._output_names = tuple(port.name for port in outputs)
         self._names, self._lowp_nodes = names, tuple(lowp_nodes)
+        self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
         self._shortcut: tuple[Model, Sequence[str]] | None = None
 
     @abstractmethod

@@ -99,6 +99,7 @@ def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.
             raw = np.empty(raw_end - file.tell(), np.uint8)  # which has huge pages, and so fills sooner than bytes do
             if file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
                 raise DecodeError("the file was cut short while it was read")
+            raw.flags.writeable = False
         tensor = onnx.TensorProto.FromString(bytes(header))
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
