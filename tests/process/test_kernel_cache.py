@@ -17,7 +17,9 @@ from draws import Draw
 
 import lowp
 from lowp._cpu import kernels
+from lowp._cpu.kernels.base import tiles
 from lowp._cpu.llvm import cache, cache_key, jit
+from lowp._cpu.ops.product.panel import narrow_tiles
 
 POSIX_ONLY = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 COUNT_COMPILES = """
@@ -270,4 +272,6 @@ def test_explain_compiles_nothing_and_500_shapes_compile_a_handful():
         a, b = draw.eight_bit((m, k)), draw.eight_bit((k, n))
         stage = lowp.FloatScale(draw.fractions(draw.choice(((), (n,)))), zero_point=draw.randint(-9, 9))
         lowp.matmul(a, b, a_zero_point=draw.randint(0, 99), b_zero_point=draw.randint(0, 1), output=stage)
-    assert len(jit._units) <= 13
+    by_width = [unit for unit in jit._units if unit[0] in (tiles, narrow_tiles)]
+    assert len(jit._units) - len(by_width) <= 12
+    assert len(by_width) <= 8  # one for each count of strips in a panel, and with VNNI a fused one too
