@@ -24,7 +24,7 @@ _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | _DELIMITED
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER << 3 | _DELIMITED
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _DELIMITED
-_LARGE_BYTES = 4096
+_LARGE_BYTES, _MOST_VARINT_BYTES = 4096, 10
 
 
 class Contents(NamedTuple):
@@ -116,31 +116,34 @@ def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.
 
 def _fields(file: BinaryIO, end: int, wanted: int, others: bytearray) -> Iterator[int]:
     """Where each field with the key `wanted` ends, for the caller to read up to. The rest are added to `others`."""
-    while (start := file.tell()) < end:
-        key = _read_varint(file)
+    start = file.tell()
+    while start < end:
+        head = file.read(2 * _MOST_VARINT_BYTES)
+        key, length = _varint(head, 0)
         if key & 7 in _FIXED_SIZES:
             size = _FIXED_SIZES[key & 7]
         elif key & 7 in (_VARINT, _DELIMITED):
-            number = _read_varint(file)
+            number, length = _varint(head, length)
             size = number if key & 7 == _DELIMITED else 0
         else:
             raise DecodeError(f"the field at byte {start} has no known wire type")
-        stop = file.tell() + size
+        stop = start + length + size
         if stop > end:
             raise DecodeError(f"the field at byte {start} is cut short")
         if key == wanted:
+            file.seek(start + length)
             yield stop
         else:
             file.seek(start)
             others += file.read(stop - start)
+        start = stop
 
 
-def _read_varint(file: BinaryIO) -> int:
+def _varint(data: bytes, start: int) -> tuple[int, int]:
+    """The number at `start`, and where it ends."""
     value = 0
-    for shift in range(0, 64, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
+    for index, byte in enumerate(data[start : start + _MOST_VARINT_BYTES]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
     raise DecodeError("a number is cut short or too long")
