@@ -24,7 +24,7 @@ def typical(size: Size) -> int:
 
 def long_axes(shape: Shape) -> list[int]:
     """Those that may have more than one element, or none."""
-    return [axis for axis, size in enumerate(shape) if type(size) is Symbolic or size != 1]
+    return [axis for axis, size in enumerate(shape) if not is_one(size)]
 
 
 @dataclass(eq=False)

@@ -62,7 +62,7 @@ def as_dtype(name: str, value: Any, examples: Sequence[np.dtype]) -> np.dtype:
 
 def check_dtype(name: str, dtype: Any, allowed: Sequence[np.dtype], hint: str = "") -> np.dtype:
     """`dtype` in native byte order, if it is one of `allowed`."""
-    found = dtype if isinstance(dtype, np.dtype) else as_dtype(name, dtype, allowed)
+    found = as_dtype(name, dtype, allowed)
     native = found if found.isnative else found.newbyteorder("=")
     if native not in allowed:
         raise TypeError(f"{name} must be {either(allowed)}, not {found}{hint}")
