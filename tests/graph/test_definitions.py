@@ -109,6 +109,27 @@ def test_log_and_exp_at_the_ends_of_their_ranges():
     assert run(functions.exp, np.float32([-np.inf, -1e30, 0, 100, np.inf])).tolist() == [0, 0, 1, np.inf, np.inf]
 
 
+@pytest.mark.parametrize(
+    ("name", "exact", "error"),
+    [("exp", np.exp, 2e-7), ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3e-7), ("tanh", np.tanh, 5e-7)],
+)
+def test_a_function_is_right_wherever_float32_can_hold_its_result(name, exact, error):
+    last = np.float32(88.72283)  # whose exp is finite
+    ends = [*np.linspace(-120, -85, 5000), *np.linspace(85, last, 5000), np.nextafter(last, np.float32(89))]
+    x = np.float32([*ends, 1e-42, 3.4e38, -3.4e38, np.inf, -np.inf])
+    with np.errstate(over="ignore"):
+        expected = exact(x.astype(float))
+        expected[np.isinf(np.float32(expected))] = np.inf
+    np.testing.assert_allclose(run(getattr(functions, name), x), expected, rtol=error, atol=2.0**-149)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_a_gelu_is_the_identity_far_above_zero_and_zero_far_below(name):
+    x = np.float32([20, 1e6, 1e20, np.finfo(np.float32).max])
+    np.testing.assert_allclose(run(getattr(functions, name), x), x, rtol=4e-7)
+    np.testing.assert_allclose(run(getattr(functions, name), -x), 0, atol=1e-6)
+
+
 def test_both_gelus_keep_their_stated_error():
     x = np.float32([*np.linspace(-10, 10, 20_000), -1e6, 1e6]).astype(float)
     gates = {"gelu": erf(x / 2**0.5), "gelu_tanh": np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))}

@@ -23,6 +23,7 @@ from lowp._spec.window import check_window
 _ROUNDER = 1.5 * 2**23
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
+_HEADROOM, _EXP_IS_ZERO = 32, -110.0  # there, n + _HEADROOM is -127
 _LOG = (-0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570601, 0.14918427, -0.1430693, 0.087325945)
 
 
@@ -64,19 +65,27 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
     return total
 
 
-def _exp_below_overflow(x: Tensor) -> Tensor:
-    """exp(x) = 2**n * exp(r), for x up to 89."""
-    x = maximum(-88.0, x)
-    rounder = _ROUNDER + 127  # with the exponent's bias
+def _exp_times_power_of_two(x: Tensor, power: Any) -> Tensor:
+    """`exp(x) * 2**power`, by exp(x) = 2**n * exp(r). `n + power` must be from -127, which gives 0, to 128."""
+    rounder = power + (_ROUNDER + 127)  # with the exponent's bias
     biased = fma(x, 1 / math.log(2), rounder)
     n = biased - rounder
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return _polynomial(r, _EXP) * (biased.bit_cast(INT32) << 23).bit_cast(FLOAT32)
 
 
+def _quick_exp(x: Tensor) -> Tensor:
+    """For x up to 89. It is 0 below -87.7 and infinite above 88.4, a little before float32 runs out."""
+    return _exp_times_power_of_two(maximum(-88.0, x), 0)
+
+
 def exp(x: Tensor) -> Tensor:
-    """To a relative 2e-7. It is 0 below -87.7 and infinite above 88.4, a little before float32 runs out."""
-    return _exp_below_overflow(minimum(89.0, x))
+    """To a relative 2e-7, or to the last bit of a subnormal result."""
+    # At both ends of the range 2**n is no normal float, so part of it is applied last.
+    is_small = x < 0
+    power = select(is_small, constant(_HEADROOM, FLOAT32), -_HEADROOM)
+    rest = select(is_small, constant(2.0**-_HEADROOM, FLOAT32), 2.0**_HEADROOM)
+    return _exp_times_power_of_two(maximum(_EXP_IS_ZERO, minimum(89.0, x)), power) * rest
 
 
 def log(x: Tensor) -> Tensor:
@@ -107,8 +116,10 @@ def erf(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """To a relative 3e-7, down to -87."""
-    return 1 / (1 + exp(-x))
+    """To a relative 3e-7, or to the last bit of a subnormal result."""
+    one = 2.0**_HEADROOM
+    small = _exp_times_power_of_two(maximum(_EXP_IS_ZERO, -abs(x)), _HEADROOM)
+    return select(x < 0, small, one) / (small + one)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -121,7 +132,7 @@ def gelu(x: Tensor) -> Tensor:
 def gelu_tanh(x: Tensor) -> Tensor:
     """GELU's tanh approximation, to the same error."""
     slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + exp(x * fma(x * x, 0.044715 * slope, slope)))
+    return x / (1 + _quick_exp(minimum(89.0, x * fma(x * x, 0.044715 * slope, slope))))
 
 
 def size_as_tensor(size: Size, dtype: Any) -> Tensor:
@@ -157,7 +168,8 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    weights = _exp_below_overflow(x - build.reduce("max", x, [axis]))
+    """A share under 1e-38 may be 0, since subnormal ones would slow the product that reads them."""
+    weights = _quick_exp(x - build.reduce("max", x, [axis]))
     return weights * (1 / build.reduce("sum", weights, [axis]))
 
 
