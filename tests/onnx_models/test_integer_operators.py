@@ -181,3 +181,13 @@ def test_qgemm_equals_onnxruntime(rng, m, k, n, data):
     alpha = data.draw(st.sampled_from([1.0, 0.3, -1.7]))
     proto = one_node("QGemm", {"a": a}, constants, domain=MICROSOFT, alpha=alpha, **transposes)
     assert_same(on_lowp(proto, {"a": a}), on_runtime(proto, {"a": a}))
+
+
+@pytest.mark.parametrize("ending", [{}, {"zy": None}], ids=["left off", "omitted"])
+def test_qgemm_without_a_zero_point_for_its_result_gives_floats_in_units_of_its_scale(ending):
+    feeds, one = {"a": np.uint8([[1, 2]])}, np.float32(1)
+    operands = {"sa": one, "za": np.uint8(0), "b": np.int8([[1, 0], [3, -4]]), "sb": one, "zb": np.int8(0)}
+    constants = {**operands, "bias": np.int32([0, 1]), "sy": np.float32(2), **ending}
+    proto = one_node("QGemm", feeds, constants, domain=MICROSOFT)
+    assert_same(on_lowp(proto, feeds), np.float32([[3.5, -3.5]]))
+    assert_same(on_runtime(proto, feeds), np.float32([[3.5, -3.5]]))

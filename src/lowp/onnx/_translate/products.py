@@ -89,7 +89,7 @@ def _convolution_layer(
     if w.ndim not in (3, 4):
         raise NotImplementedError(
             f"lowp convolves in one or two dimensions, but w has shape {w.shape}; "
-            "quantize the model in QDQ form, where such a convolution runs in floats"
+            "use a copy of the model in QDQ form, where such a convolution runs in floats"
         )
     filters, padded_sizes = known(w), [int(size) for size in x.shape[2:]]
     axes = window_axes(node, padded_sizes, filters.shape[2:])
@@ -198,8 +198,10 @@ def qlinear_layer(node: Node, *inputs: Any) -> Value:
 
 @translates("com.microsoft.QGemm")
 def qgemm(node: Node, *inputs: Any) -> Value:
-    """QLinearMatMul with Gemm's attributes, a bias that comes earlier, and float32 results if there is no y_scale."""
+    """QLinearMatMul with Gemm's attributes, a bias that comes earlier, and float32 results without y_zero_point."""
     bias, y_scale, y_zero_point, *_ = *inputs[6:], None, None, None
+    if y_zero_point is None and y_scale is not None:
+        return tensor(qlinear_layer(node, *inputs[:6], None, None, bias)) / build.reshape(real(y_scale), ())
     return qlinear_layer(node, *inputs[:6], y_scale, y_zero_point, bias)
 
 
