@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph.model import Model, Step
-from lowp._spec.checks import as_array
+from lowp._spec.checks import as_array, printable
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -36,7 +36,7 @@ class Explanation(list[Step]):
     def __str__(self) -> str:
         rows = [("ms", "native", "kernel", "operators")]
         for step in self:
-            operators = ", ".join(f"{source.kind} {source.name}" for source in step.operators)
+            operators = ", ".join(printable(f"{source.kind} {source.name}") for source in step.operators)
             rows.append((f"{1000 * step.seconds:.4f}", "yes" if step.native else "no", step.kernel, operators))
         width = max(len(row[2]) for row in rows)
         lines = [f"{ms:>9}  {native:6}  {kernel:{width}}  {names}".rstrip() for ms, native, kernel, names in rows]

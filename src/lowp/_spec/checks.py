@@ -142,3 +142,8 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise ValueError(f"out must have the result's shape {shape}, not {out.shape}")
     if not out.flags.writeable:
         raise ValueError("out is read-only; pass a writeable array")
+
+
+def printable(text: str) -> str:
+    """Text from a file, with an escape for each character that could break a line or steer a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from lowp._graph.session import Port
+from lowp._spec.checks import printable
 from lowp.onnx._node import Node
 from lowp.onnx._reading import to_array
 
@@ -72,7 +73,7 @@ def _port(value: onnx.ValueInfoProto) -> Port:
 
 def _size(declared: onnx.TensorShapeProto.Dimension) -> int | str | None:
     is_fixed = declared.HasField("dim_value") and declared.dim_value >= 0  # some exporters write -1 for a free size
-    return declared.dim_value if is_fixed else declared.dim_param or None
+    return declared.dim_value if is_fixed else printable(str(declared.dim_param)) or None
 
 
 def _type_name(declared: onnx.TypeProto) -> str:

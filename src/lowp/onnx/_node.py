@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from lowp._graph.tensor import Source
+from lowp._spec.checks import printable
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
@@ -29,7 +30,7 @@ class Node:
         self.inputs: list[str] = [*proto.input, *self.captured]
 
     def __str__(self) -> str:
-        return f"node {self.name!r} ({self.kind})"
+        return printable(f"node {self.name!r} ({self.kind})")
 
     @property
     def source(self) -> Source:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lowp._graph.model import Model, Step
 from lowp._graph.session import BaseSession
+from lowp.onnx._advice import why_no_integer_layer
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import standard_domain
 from lowp.onnx._program import Program
@@ -29,11 +30,7 @@ class Session(BaseSession):
         optional = [port for name, port in graph.inputs.items() if name in graph.constants]
         super().__init__(required, graph.outputs, graph.names, list(self._program.lowp_nodes()), optional)
         if not self.lowp_nodes:
-            warnings.warn(
-                "nothing in this model runs on lowp, as no product or convolution in it has two 8-bit operands; "
-                "quantize it first, with quantize_static or quantize_dynamic from onnxruntime.quantization",
-                stacklevel=2,
-            )
+            warnings.warn(f"nothing in this model runs on lowp, as {why_no_integer_layer(graph)}", stacklevel=2)
 
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
         plan = self._program.plan(names, feeds)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from lowp.onnx._advice import why_unsupported
 from lowp.onnx._node import Node, standard_domain
 
 Operator: TypeAlias = Callable[..., Sequence[Any]]
@@ -25,12 +26,9 @@ def evaluated(node: Node, opsets: Mapping[str, int] | None = None) -> Operator:
     graph.node[0].domain = standard_domain(node.proto.domain)
     try:
         evaluator = ReferenceEvaluator(graph, opsets=dict(opsets or node.opsets), new_ops=RECURRENT)
-    except RuntimeError as error:
-        raise NotImplementedError(
-            f"{node} cannot run on lowp or on ONNX's reference evaluator, at opsets {dict(node.opsets)}; "
-            "export the model with standard operators and without onnxruntime's graph optimizations, or, if the "
-            "quantizer made this node, pass it op_types_to_quantize=['Conv', 'Gemm', 'MatMul']"
-        ) from error
+    except RuntimeError:
+        # The evaluator's own message lists all its operators, and prints the file's text as it is.
+        raise NotImplementedError(f"{node} cannot run: {why_unsupported(node)}") from None
 
     def run(*inputs: Any) -> Sequence[Any]:
         results = iter(evaluator.run(None, dict(zip(node.inputs, inputs, strict=False))))

@@ -20,10 +20,9 @@ def _strict(op_type: str, base: Any, default_activations: list[str]) -> type:
             ignored["sequence_lens"] = lengths.tolist()
         if ignored:
             options = ", ".join(f"{name}={value!s}" for name, value in ignored.items())
-            raise NotImplementedError(
-                f"ONNX's reference evaluator cannot run {op_type} with {options}; export the layer with default "
-                "options, and feed sequences of one length"
-            )
+            is_the_feed = list(ignored) == ["sequence_lens"]
+            advice = "feed sequences of one length" if is_the_feed else "run this model with onnxruntime"
+            raise NotImplementedError(f"ONNX's reference evaluator cannot run {op_type} with {options}; {advice}")
         return base._run(self, *inputs, **attributes)
 
     return type(op_type, (base,), {"_run": run})

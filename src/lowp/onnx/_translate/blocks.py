@@ -90,7 +90,7 @@ def read_n_bits(
     if bits not in (2, 4, 8) or not block_size or block_size % HALF_RUN or node.attribute("weight_prepacked"):
         raise NotImplementedError(
             f"MatMulNBits needs 2, 4 or 8 bits and a block_size that 16 divides, not {bits} and {block_size}, "
-            "and weights that are not prepacked; quantize the model again"
+            "and weights that are not prepacked; use a copy of the model that is quantized so"
         )
     blocks = -(-k // block_size)
     if scales.size != n * blocks:
@@ -107,7 +107,9 @@ def read_n_bits(
     if groups is not None:
         order = np.argsort(groups[:k], kind="stable")
         if not np.array_equal(groups[order], np.arange(k) // block_size):
-            raise NotImplementedError(f"g_idx must put {block_size} rows in each group; quantize without act-order")
+            raise NotImplementedError(
+                f"g_idx must put {block_size} rows in each group; use a copy of the model quantized without act-order"
+            )
         codes = codes[order]
     return Blocked(codes, scale, zero_point, 0, block_size).arrays(), order
 

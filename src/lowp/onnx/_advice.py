@@ -1,0 +1,72 @@
+"""Why a model does not suit lowp, and what can be done by someone who may have only the file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+from lowp.onnx._graph import Graph
+from lowp.onnx._node import Node, standard_domain
+from lowp.onnx._translate import TRANSLATORS
+from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
+
+_LAYERS = ("Attention", "Conv", "ConvTranspose", "FusedGemm", "FusedMatMul", "Gemm", "MatMul")
+_MARKS_OF_A_QUANTIZER = ("Quantize", "QLinear", "QOrdered", "QMoE", "Bnb4", "FpQ4")
+
+
+def why_no_integer_layer(graph: Graph) -> str:
+    nodes = [inner for node in graph.nodes for inner in _with_inner_nodes(node)]
+    kinds = {node.kind for node in nodes}
+    if not any(node.proto.op_type in _LAYERS for node in nodes):
+        return "it has no product or convolution"
+    if not kinds.isdisjoint(QUANTIZERS):
+        return (
+            "it is quantized in a form that runs in floats; use a copy with 8-bit activations and weights, "
+            "float32 scales, and one scale for each activation"
+        )
+    if not kinds.isdisjoint(DEQUANTIZERS):
+        return "only its weights are quantized; use a copy whose activations are quantized too"
+    return (
+        "no product or convolution in it has two 8-bit operands; use an int8 copy of it, or make one with "
+        "quantize_static or quantize_dynamic from onnxruntime.quantization"
+    )
+
+
+def _with_inner_nodes(node: Node) -> Iterator[Node]:
+    yield node
+    for graph in node.subgraphs.values():
+        for proto in graph.node:
+            yield from _with_inner_nodes(Node(proto, node.opsets))
+
+
+def why_unsupported(node: Node) -> str:
+    """For a node that neither lowp nor ONNX's reference evaluator can run."""
+    domain, op_type = standard_domain(node.proto.domain), node.proto.op_type
+    if domain not in node.opsets:
+        return f"the model is not valid, as it imports no opset of the domain {domain!r}"
+    if not domain and onnx.defs.has(op_type):
+        return (
+            f"lowp lacks its form in opset {node.opset}; bring the file to another opset with "
+            "onnx.version_converter.convert_version, or run it with onnxruntime"
+        )
+    if node.kind in TRANSLATORS:
+        return (
+            "lowp has this operator, but not with these dtypes, inputs or attributes; use a float32 or int8 copy of "
+            "the model that onnxruntime has not optimized, or run it with onnxruntime"
+        )
+    if not domain:
+        return f"onnx {onnx.__version__} does not define it; if it is a newer operator, run `pip install -U onnx`"
+    if domain.startswith("ai.onnx"):
+        return "lowp lacks this operator; run the model with onnxruntime"
+    if not domain.startswith(("com.microsoft", "com.ms.")):
+        return "it is a custom operator; run the model with the library that defines it"
+    if any(mark in op_type for mark in _MARKS_OF_A_QUANTIZER):
+        return (
+            "it is an operator of onnxruntime's quantizer that lowp lacks; use another quantized copy of the model, "
+            "or quantize the float one with op_types_to_quantize=['Conv', 'Gemm', 'MatMul']"
+        )
+    return (
+        "it is one of onnxruntime's own operators that lowp lacks; use a copy of the model that has standard "
+        "operators and that onnxruntime has not optimized, or run it with onnxruntime"
+    )
