@@ -80,8 +80,9 @@ def test_every_module_compiles_for_a_kernel_that_cannot_run_here(name):
 
 
 @pytest.mark.parametrize(("driver", "variant"), [(fused_driver, ()), (wide_driver, (1,))])
-def test_an_amx_task_configures_its_tiles_and_releases_them(driver, variant):
+def test_an_amx_task_saves_configures_and_releases_its_tiles(driver, variant):
     assembly = jit.assembly(driver, MICROKERNELS["amx"], *variant, target=TARGET)
+    assert "\tsttilecfg" in assembly
     assert "\tldtilecfg" in assembly
     assert "\ttilerelease" in assembly
 

@@ -14,12 +14,12 @@ import numpy as np
 
 import lowp
 from lowp import _cpu
-from lowp._cpu import kernels
 from lowp._cpu.ops.block_product.panels import Panels
 from lowp._cpu.ops.product.weights import PackedShape, PackedWeights
 from lowp._dense import Dense
 from lowp._spec.checks import check_finite
 from lowp._spec.window import Window
+from lowp.torch import _layouts
 from lowp.torch._images import ImageConvolution
 from lowp.torch._scheme import Codes, Scheme
 
@@ -32,22 +32,23 @@ class Form(NamedTuple):
     has_bias: bool
     window: Window | None = None
     groups: int = 1
-    kernel: str = ""  # that `data` is packed for, if it is packed
+    kernel: str = ""  # that packed `data`, if it is packed
     scale_dtype: str = "float32"
     version: str = lowp.__version__
+    layout: str = ""  # of packed `data`. It comes last, so that a release which has no layouts refuses the form
 
     @classmethod
     def parse(cls, text: str) -> Form:
         def tuples(value: Any) -> Any:
             return tuple(map(tuples, value)) if isinstance(value, list) else value
 
-        *fields, version = tuples(json.loads(text))
-        if version != lowp.__version__:
-            raise RuntimeError(
-                f"this program holds weights as lowp {version} packs them, but this is lowp {lowp.__version__}; "
-                "export the model again, or install that version"
-            )
+        fields = tuples(json.loads(text))
+        if len(fields) > len(cls._fields):
+            raise RuntimeError(f"this program is from a later lowp than this one, {lowp.__version__}; upgrade lowp")
         form = cls(*fields)
+        if form.kernel and not form.layout:
+            for_int8, for_blocks = _layouts.UNNAMED[form.kernel]
+            form = form._replace(layout=for_blocks if Scheme(*form.scheme).block_size else for_int8)
         return form._replace(scheme=Scheme(*form.scheme), window=form.window and Window(*form.window))
 
 
@@ -69,7 +70,8 @@ class Engine:
                 self.dense = Dense._from_quantized(codes.T, scale, bias)
             product = self.dense._product
             self.data = product.panels.data if isinstance(product, _cpu.PreparedBlocks) else product.packed.data
-            self.form = form._replace(kernel=product.kernel.name, scale_dtype=scale.dtype.name)
+            layout = _layouts.name_of(product.kernel, bool(form.scheme.block_size))
+            self.form = form._replace(kernel=product.kernel.name, scale_dtype=scale.dtype.name, layout=layout)
             self.run = self.dense._run
         # Blocks keep their scales among their codes.
         terms = [() if form.scheme.block_size else scale, () if bias is None else bias]
@@ -80,18 +82,18 @@ class Engine:
 
 
 def unpack(form: Form, data: np.ndarray, terms: np.ndarray) -> Codes:
-    """New arrays. It works for any kernel's packing, whether or not this CPU can run that kernel."""
+    """New arrays. It works for any layout, whether or not this CPU has a kernel that multiplies it."""
     n, k = form.shape[:2]
     scale, bias = terms[:n].copy(), terms[len(terms) - n :].copy() if form.has_bias else None
     if form.window:
         return Codes(data.transpose(0, 3, 1, 2).copy(), scale, bias)
-    kernel = next(kernel for kernel in kernels.TABLE if kernel.name == form.kernel)
+    micro = _layouts.microkernel_with(form.layout)
     if not form.scheme.block_size:
-        packed = PackedWeights(PackedShape(kernel.for_bytes, 1, k, n), data, np.dtype(np.int8))
+        packed = PackedWeights(PackedShape(micro, 1, k, n), data, np.dtype(np.int8))
         return Codes(packed.unpack()[0].T, scale, bias)
     codes_shape, scale_shape = form.scheme.block_shapes(k, n)
     blank = form.scheme.blocks(k, np.zeros(codes_shape, np.uint8), np.zeros(scale_shape, form.scale_dtype))
-    panels = Panels(kernel.isa, blank, None)
+    panels = Panels(micro.isa, blank, None)
     panels.data = data
     blocks = panels.unpack()
     return Codes(blocks.codes, blocks.scale, bias)

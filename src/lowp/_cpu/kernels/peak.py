@@ -22,12 +22,10 @@ def peak_loop(module: Module, micro: Microkernel) -> None:
     code, vector = peak.code, I32 * micro.lanes
     slots = [peak.memory + vector.size * index for index in range(_CHAINS + 1)]
     operand, *sums = (code.variable(slot.load(vector)) for slot in slots)
-    micro.begin_task(code)
-    with code.loop(0, peak.turns):
+    with micro.configured(code), code.loop(0, peak.turns):
         updated, products = micro.peak_step(code, [total.get() for total in sums], operand.get())
         for total, value in zip(sums, updated, strict=True):
             total.set(value)
-    micro.end_task(code)
     for slot, total in zip(slots[1:], sums, strict=True):
         slot.store(total)
     code.leave(peak.turns * products)
