@@ -9,6 +9,8 @@ from onnx_models.building import parsed
 from tflite_models import cases
 from tflite_models.building import Model
 
+from lowp._bench import environment
+from lowp._bench.runtimes import RUNTIMES
 from lowp._cli import main
 
 TWO_LAYERS = """m (uint8[1, 2, 5, 5] x) => (uint8[1, 3, 5, 4] z) {
@@ -63,6 +65,49 @@ def test_litert_is_one_code_away_for_its_rounding(tflite_file, capsys):
     conv, dense = (row["results"]["litert"] for row in layers)
     assert (status, conv["largest"], "even" in conv["causes"]) == (0, 1, True)
     assert dense["largest"] <= 1
+
+
+def chain(folder, names):
+    nodes = " ".join(f"y{index} = MatMulInteger(a, b)" for index in range(len(names)))
+    outputs = ", ".join(f"int32[1, 2] y{index}" for index in range(len(names)))
+    model = parsed(f"m (uint8[1, 2] a) => ({outputs}) {{ {nodes} }}", b=np.eye(2, dtype=np.int8))
+    for node, name in zip(model.graph.node, names, strict=True):
+        node.name = name
+    onnx.save(model, path := folder / "m.onnx")
+    return str(path)
+
+
+def test_long_names_stay_distinct(tmp_path, capsys):
+    alike = [f"{'encoder/' * 5}layer_{index}{'/attention' * 4}" for index in (1, 10)]
+    assert main(["check", chain(tmp_path, [*alike, "x" * 99]), "--peers", "onnxruntime"]) == 0
+    output = capsys.readouterr().out
+    assert [line.split()[0] for line in output.splitlines()[1:4]] == [*alike, "x" * 20 + "..." + "x" * 20]
+    assert "3 of 3 layers on onnxruntime" in output
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_it_fails_if_no_runtime_is_installed(tmp_path, capsys, monkeypatch, flags):
+    monkeypatch.setattr(environment, "lacking", lambda package: package)
+    assert main(["check", chain(tmp_path, ["layer"]), *flags]) == 1
+    assert "pip install onnxruntime" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [[], ["--peers", "onnxruntime"]])
+def test_it_fails_if_every_layer_is_refused(tmp_path, capsys, monkeypatch, flags):
+    for name in ("onnxruntime", "openvino"):
+        monkeypatch.setitem(RUNTIMES, name, RUNTIMES[name]._replace(loader=lambda path: 1 / 0))
+    assert main(["check", chain(tmp_path, ["layer"]), *flags]) == 1
+    assert "'layer' on onnxruntime: division by zero" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("peers", ["none", "onnxruntime"])
+def test_it_fails_if_every_layer_is_in_a_subgraph(tmp_path, capsys, peers):
+    text = """m (bool c, uint8[1, 2] a) => (int32[1, 2] y) { y = If(c) <
+        then_branch = t () => (int32[1, 2] p) { p = MatMulInteger(a, b) },
+        else_branch = e () => (int32[1, 2] q) { q = MatMulInteger(a, b) }> }"""
+    onnx.save(parsed(text, b=np.eye(2, dtype=np.int8)), path := tmp_path / "m.onnx")
+    assert main(["check", str(path), "--peers", peers]) == 1
+    assert "subgraph" in capsys.readouterr().err
 
 
 @pytest.mark.model

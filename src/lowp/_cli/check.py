@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -47,26 +48,48 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _shortened(name: str) -> str:
-    return min(name, f"{name[:_NAME_END]}...{name[-_NAME_END:]}", key=len)
+def _labels(names: list[str]) -> list[str]:
+    """A long name loses its middle, unless that is all that tells it from another."""
+    short = {name: min(name, f"{name[:_NAME_END]}...{name[-_NAME_END:]}", key=len) for name in names}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else name for name in names]
+
+
+def _compared(rows: list[dict[str, Any]], peer: str) -> int:
+    return sum(bool(row["outputs"]) and peer in row["results"] for row in rows)
 
 
 def _print_table(rows: list[dict[str, Any]], peers: list[str]) -> None:
     lines = [["layer", "operator", "outputs", "saturates", "wraps", *(f"differ on {peer}" for peer in peers)]]
-    for row in rows:
+    for row, label in zip(rows, _labels([_printable(row["name"]) for row in rows]), strict=True):
         wraps = f"channels {runs(row['wrapping_channels'])}" if row["wrapping_channels"] else _ANSWERS[row["can_wrap"]]
         outputs = "?" if row["outputs"] is None else f"{row['outputs']:,}"
-        cells = [_shortened(_printable(row["name"])), row["operator"], outputs, _ANSWERS[row["can_saturate"]], wraps]
+        cells = [label, row["operator"], outputs, _ANSWERS[row["can_saturate"]], wraps]
         lines.append(cells + [_cell(row["results"].get(peer)) for peer in peers])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
     print("\nsaturates: can, on x86 without VNNI. wraps: some input takes a sum past 32 bits.")
-    if not peers:
-        print("No runtime was compared: onnxruntime reads .onnx, ai-edge-litert .tflite, and openvino both.")
+    counts = [f"{_compared(rows, peer)} of {len(rows)} layers on {peer}" for peer in peers]
+    print(f"Compared {', '.join(counts)}." if peers else "No runtime was compared.")
     for row in rows:
         for runtime, reason in row["refusals"].items():
             print(_printable(f"{row['name']} is not checked on {runtime}: {reason}"))
+
+
+def _require_results(rows: list[dict[str, Any]], peers: list[str], are_named: bool) -> None:
+    """Success must not mean that there was nothing to differ. Each peer that was asked for by name must count."""
+    idle = [peer for peer in peers if not _compared(rows, peer)]
+    if idle and (are_named or idle == peers):
+        nothing, culprits = f"no layer was compared on {' or '.join(idle)}", [*idle, "lowp"]
+    elif all(row["can_wrap"] is None and not row["results"] for row in rows):
+        nothing, culprits = "no layer was checked", ["lowp"]
+    else:
+        return
+    reasons = (
+        f"{row['name']!r} on {n}: {row['refusals'][n]}" for n in culprits for row in rows if n in row["refusals"]
+    )
+    raise RuntimeError(f"{nothing}; {_printable(next(reasons, 'they have no outputs for these inputs'))}")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -76,7 +99,8 @@ def run(args: argparse.Namespace) -> None:
     if not session.lowp_nodes:
         raise ValueError(f"{args.model!r} has no product or convolution of integers to check; quantize it first")
     chosen = bench_models.choose_runtimes(args.peers)
-    peers = [name for name in chosen if path.suffix.lower() in RUNTIMES[name].suffixes]
+    suffix = path.suffix.lower()
+    peers = [name for name in chosen if suffix in RUNTIMES[name].suffixes]
     if args.peers and (unfit := [name for name in chosen if name not in peers]):
         raise ValueError(f"--peers {unfit[0]} does not read {path.suffix} files; leave it out")
     (case,) = bench_models.cases([args.model], args.size or (), args.input or ())
@@ -88,3 +112,10 @@ def run(args: argparse.Namespace) -> None:
         _print_table(rows, peers)
     if far := [row["name"] for row in rows if any(result["largest"] > 1 for result in row["results"].values())]:
         raise RuntimeError(f"{len(far)} of {len(rows)} layers differ by more than one code; the first is {far[0]!r}")
+    if not peers and args.peers != "none":
+        packages = [RUNTIMES[name].package for name in bench_models.PEERS if suffix in RUNTIMES[name].suffixes]
+        raise RuntimeError(
+            f"nothing was compared, since no installed runtime reads {suffix} files; "
+            f"run `pip install {packages[0]}`, or pass --peers none to check only for saturation and wrapping"
+        )
+    _require_results(rows, peers, are_named=bool(args.peers))
