@@ -38,6 +38,15 @@ def cli(tmp_path, monkeypatch, capsys):
         ("a.csv", b'Title\n""\nx,y,z\n-,-,-\n1,-2,3\n4,5,-128', ""),
         ("a.tsv", b"1\t-2\t3\n4\t5\t-0x80\t\n", ""),
         ("a.txt", b"# 2 rows\n  1  -2    3\n  4   5 -128 \n", ""),
+        ("a.csv", b",a,b,c\n17,1,-2,3\n4,4,5,-128\n", ""),
+        ("a.csv", b",0,1,2\n0,1,-2,3\n1,4,5,-128\n", ""),
+        ("a.csv", b"Unnamed: 0,0,1,2\n0,1,-2,3\n1,4,5,-128\n", ""),
+        ("a.csv", b",Unnamed: 0,a,b,c\n0,900,1,-2,3\n1,901,4,5,-128\n", ""),
+        ("a.csv", b'"";"a";"b";"c"\n"one";1;-2;3\n"2024-01-02";4;5;-128\n', ""),
+        ("a.csv", b'Title,,\n,,a,b,c\n"x, y",7,1,-2,3\nz,8,4,5,-128\n', ""),
+        ("a.tsv", b"\ta\tb\tc\n0\t1\t-2\t3\n1\t4\t5\t-128\n", ""),
+        ("a.csv", b'x,y,z\n,mV,mV\n"1", "-2","3",""\n"","",""\n4,5,-128', ""),
+        ("a.hex", b"00000001 fffffffe 00000003\n00000004 00000005 ffffff80\n", "--a-dtype int8"),
         ("a.hex", b"// A\n@0 01 FE 0_3\n04 /* two\nlines */ 05 80", "--a-dtype int8 --a-shape 2x3"),
         ("a.mem", b"0001 fffe 0003\n0004 0005 ff80\n", "--a-dtype int16"),
         ("a.bin", A.astype("<i2").tobytes(), "--a-dtype int16 --a-shape 2x3"),
@@ -68,6 +77,14 @@ def test_each_form_gives_the_same_product(cli, name, content, flags):
         ("a.csv", b"1,2\n3,4\n5,6", "--a-shape 2x3", "transpose"),
         ("a.csv", b"x,y", "", "has none"),
         ("a.csv", "1,2,3".encode("utf-16"), "", "UTF-8"),
+        ("a.csv", "1,2,3".encode("utf-16-le"), "", "CSV UTF-8"),
+        ("a.csv", "x\nµV\n1".encode("cp1252"), "", "line 2 has the byte 0xb5; save it"),
+        ("a.hex", "01".encode("utf-16"), "--a-dtype int8", "UTF-8"),
+        ("a.csv", b",2,3\n4,5,6", "", "line 1, column 1"),
+        ("a.csv", b"x,y,z\n,0,1\n4,5,6", "", "line 2, column 1"),
+        ("a.csv", b",x,y\n0,1,2\n\n1,two,3\n2,3,4", "", "line 4, column 2"),
+        ("a.csv", b"name,x,y\nfirst,1,2", "", "labels the rows"),
+        ("a.hex", b"ff7f", "--a-dtype int8", "8 bits"),
         ("a.csv", b"1," * 100, "", "at most 99 bytes"),
         ("a.hex", b"01 02 03", "", "--a-dtype"),
         ("a.hex", b"01\n02\n03", "--a-dtype int8", "--a-shape"),
@@ -107,11 +124,75 @@ def test_one_bias_may_fit_48_bits_with_int16(cli):
     assert (np.load("y.npy") - 2**40).tolist() == Y.tolist()
 
 
-@pytest.mark.parametrize(("second", "is_noted"), [("1,-2,3", True), ("3,4,5", False)])
-def test_a_first_row_like_pandas_default_header_is_noted(cli, capsys, second, is_noted):
-    Path("a.csv").write_text(f"0,1,2\n{second}\n")
-    assert main(["matmul", "a.csv", "b.npy", "-o", "y.npy"]) == 0
-    assert (np.load("y.npy").shape, "header" in capsys.readouterr().err) == ((2, 2), is_noted)
+@pytest.mark.parametrize(
+    ("name", "content", "first_row", "note"),
+    [
+        ("a.csv", "0,1\n5,7", [0, 1], "header=False"),
+        ("a.csv", "0,1\n2,3", [0, 1], ""),
+        ("a.csv", "0,5\n1,7", [0, 5], "index=False"),
+        ("a.csv", "id,x\n1,5\n2,7", [1, 5], "index=False"),
+        ("a.csv", "x,y,z\n4,5,\n6,7,", [4, 5], "3 names over 2 columns"),
+        ("a.txt", "fe ff\n10 20", [10, 20], "name it .hex"),
+        ("a.hex", "7f fe", [127, 254], "fe is 254, not -2"),
+        ("a.hex", "7f 01", [127, 1], ""),
+        ("a.hex", "0000fffe 00000001", [-2, 1], "65534 is -2"),
+    ],
+)
+def test_an_ambiguous_file_draws_a_note(cli, capsys, name, content, first_row, note):
+    Path(name).write_text(content)
+    np.save("eye", np.eye(2, dtype=np.int8))
+    assert main(["matmul", name, "eye.npy", "--a-dtype", "int16", "-o", "y.npy"]) == 0
+    errors = capsys.readouterr().err
+    assert (np.load("y.npy")[0].tolist(), note in errors, bool(errors)) == (first_row, True, bool(note))
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("--bias v.hex", "f830 is 63536, not -2000"),
+        ("--stage dequantize --scale v.hex", "16-bit words are read as float32"),
+        ("--format hex -o y.txt", "name it .hex"),
+    ],
+)
+def test_bits_that_could_be_misread_draw_a_note(cli, capsys, flags, note):
+    Path("v.hex").write_text("03e8\nf830\n")
+    assert main(shlex.split(f"matmul a.npy b.npy -o y.npy {flags}")) == 0
+    assert note in capsys.readouterr().err
+
+
+def test_a_free_size_does_not_take_up_a_column_of_labels(cli, capsys):
+    onnx.save(parsed("m (int8[n, 3] a) => (int32[n, 2] y) { y = MatMulInteger(a, b) }", b=B), "m.onnx")
+    Path("a.csv").write_text("id,x,y,z\n9,1,2,3\n4,1,2,3\n7,1,2,3\n" + "5,1,2,3\n" * 3)
+    assert "lines have 4 values, but each sample has 3" in cli("run m.onnx a.csv -o y.npy")
+    assert cli("run m.onnx a.csv --size a=8x3 -o y.npy") == ""
+    Path("a.csv").write_text("1,2,3,4,5,6\n" * 2)
+    assert main(shlex.split("run m.onnx a.csv -o y.npy")) == 0
+    assert (len(np.load("y.npy")), "read as several" in capsys.readouterr().err) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [(f"y.{form}", form) for form in ("csv", "tsv", "txt", "hex", "raw")]
+    + [(f"y.{suffix}", form) for suffix in ("bin", "mem", "csv", "npy", "npz", "out") for form in ("npy", "npz")],
+)
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "uint64", "float16", "float32", "float64", "bool"])
+def test_every_file_that_is_written_reads_back(tmp_path, name, form, dtype):
+    dtype, path = np.dtype(dtype), str(tmp_path / name)
+    array = np.random.default_rng(0).integers(0, 2 if dtype.kind == "b" else 256, (2, 3, 4 * dtype.itemsize), np.uint8)
+    array = array.view(dtype)
+    if dtype.kind == "f":
+        array[np.isnan(array)] = 1
+        array[0, 0] = np.nan, -np.inf, -0.0, np.inf
+    files.write(path, form, {"y": array})
+    found = files.read_array(files.Wanted("y", [dtype], array.shape), path)
+    assert (found.dtype, found.shape, found.tobytes()) == (dtype, array.shape, array.tobytes())
+
+
+def test_an_array_named_like_raw_bytes_keeps_its_dtype_and_shape(cli):
+    assert cli("matmul a.npy b.npy --stage float-scale --scale 0.1 -o y.bin") == ""
+    np.save("eye", np.eye(2, dtype=np.int8))
+    assert cli("matmul y.bin eye.npy -o z.npy") == ""
+    assert np.load("z.npy").tolist() == [[1, 3], [-62, -78]]
 
 
 @pytest.mark.parametrize(

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import csv
 import math
 import os
 import re
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lowp._cli import text
-from lowp._spec.checks import INT64, either, limits
+from lowp._cli import hex_words, tables
+from lowp._spec.checks import either, limits
 from lowp._storage import reading, replacing
 
 if TYPE_CHECKING:
@@ -27,6 +26,10 @@ MAX_TEXT_BYTES = 2**28
 _SEPARATORS = {"csv": ",", "tsv": "\t", "txt": " "}
 _OUTPUT_FORMATS = {f".{name}": name for name in ("npy", "npz", *_SEPARATORS, "hex")}
 _INPUT_FORMATS = _OUTPUT_FORMATS | {".mem": "hex", ".memh": "hex", ".bin": "raw", ".raw": "raw"}
+# How NumPy's files start. A .npz is a zip file whose first member is a .npy, which a spreadsheet's is not.
+_SIGNATURES = {"npy": rb"\x93NUMPY[\x01-\x03]\x00", "npz": rb"(?s)PK\x03\x04.{26}[^\x00]*\.npy"}
+_SIGNATURE_BYTES = 4096
+_SAVE_AS_UTF8 = 'save it as "CSV UTF-8" in a spreadsheet, or with `Out-File -Encoding utf8` in PowerShell'
 
 
 class Wanted(NamedTuple):
@@ -90,23 +93,36 @@ def _member(name: str, path: str, key: str) -> np.ndarray:
     return arrays[keys[0]]
 
 
-def _parsed(file: IO[bytes], form: str, wanted: Wanted) -> np.ndarray:
+def _text(content: bytes) -> str:
+    """UTF-16 without its mark decodes as UTF-8, but is full of zeros."""
+    try:
+        if b"\0" not in content:
+            return content.decode("utf-8-sig")
+        place = content.index(b"\0")
+    except UnicodeDecodeError as error:
+        content, place = error.object, error.start
+    line = content.count(b"\n", 0, place) + 1
+    raise ValueError(f"it must be UTF-8 text, but line {line} has the byte {content[place]:#04x}; {_SAVE_AS_UTF8}")
+
+
+def _parsed(file: IO[bytes], form: str, wanted: Wanted) -> tables.Parsed:
     dtypes, size = wanted.dtypes, os.fstat(file.fileno()).st_size
     if form in ("hex", "raw") and (len(dtypes) != 1 or dtypes[0].kind not in "biuf"):
         raise ValueError(f"a {form} file does not say what its bits are; use {wanted.dtype_flag or 'a .npy file'}")
     if form == "raw":
         if size % dtypes[0].itemsize:
             raise ValueError(f"its size must be a multiple of {dtypes[0].itemsize} bytes, for {dtypes[0]}, not {size}")
-        return np.fromfile(file, dtypes[0].newbyteorder("<")).astype(dtypes[0], copy=False)
+        return tables.Parsed(np.fromfile(file, dtypes[0].newbyteorder("<")).astype(dtypes[0], copy=False), [])
     if size > MAX_TEXT_BYTES:
         raise ValueError(f"text may have at most {MAX_TEXT_BYTES} bytes, not {size}; use a .npy or raw file")
-    content = file.read().decode("utf-8-sig")
+    content = _text(file.read())
     if form == "hex":
-        return text.read_hex(content, dtypes[0])
+        return hex_words.read_hex(content, dtypes[0])
     if not dtypes or dtypes[0].kind not in "biu":
-        return text.read_table(content, None).astype(dtypes[0] if dtypes else np.float64)
+        values, doubts = tables.read_table(content, None)
+        return tables.Parsed(values.astype(dtypes[0] if dtypes else np.float64), doubts)
     lows, highs = zip(*map(_limits, dtypes), strict=True)
-    return text.read_table(content, (min(lows), min(max(highs), INT64[1])))
+    return tables.read_table(content, (min(lows), max(highs)))
 
 
 def _limits(dtype: np.dtype) -> tuple[int, int]:
@@ -141,6 +157,21 @@ def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
     return values.reshape(sizes)
 
 
+def _sample_doubts(table: np.ndarray, wanted: Wanted) -> list[str]:
+    """A free size takes up any number of values, so only a table's lines can show that it has a column too many."""
+    shape, (rows, width) = list(wanted.shape or ()), table.shape
+    if shape.count(None) != 1 or rows == 1:
+        return []
+    sample = math.prod(size or 1 for size in shape[shape.index(None) :])
+    if sample % width == 0 or rows == math.prod(size or 1 for size in shape[: shape.index(None)]):
+        return []
+    mismatch = f"its lines have {width} values, but each sample has {sample}"
+    fix = f"delete any column of labels, or state the shape with {wanted.shape_flag}"
+    if width % sample:
+        raise ValueError(f"{mismatch}; {fix}")
+    return [f"{mismatch}, so a line is read as several; {fix}"]
+
+
 def _reshaped(array: np.ndarray, wanted: Wanted) -> np.ndarray:
     """To a stated shape. Its own axes in another order, as NCHW is to NHWC, would be scrambled."""
     stated = tuple(size for size in wanted.shape or () if size is not None)
@@ -165,8 +196,22 @@ def _fitted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
     raise ValueError(f"{wanted.name} must fit {either(dtypes)}, but has values from {low} to {high}")
 
 
-def _input_format(path: str) -> str:
+def _suffix_format(path: str) -> str:
     return _INPUT_FORMATS.get(Path(path).suffix.lower(), "npy")
+
+
+def _input_format(path: str) -> str:
+    """NumPy's files say what they are, and lowp writes them under any name."""
+    with suppress(OSError), reading(path) as file:  # whoever reads the file reports that
+        start = file.read(_SIGNATURE_BYTES)
+        for form, signature in _SIGNATURES.items():
+            if re.match(signature, start):
+                return form
+    return _suffix_format(path)
+
+
+def _note(path: str, doubt: str) -> None:
+    print(f"lowp: {path!r}: {doubt}", file=sys.stderr)
 
 
 def holds_bits(path: str) -> bool:
@@ -177,22 +222,23 @@ def _read_untyped(wanted: Wanted, path: str, form: str) -> np.ndarray:
     """A table, hex words or raw bytes."""
     with _opened(wanted.name, path) as file:
         try:
-            values = _parsed(file, form, wanted)
+            values, doubts = _parsed(file, form, wanted)
             array = _shaped(values, wanted)
-        except UnicodeError as error:
-            raise ValueError(f"{wanted.name}, {path!r}, must be UTF-8 text; save it as that ({error})") from error
-        except (ValueError, csv.Error) as error:
+            doubts += _sample_doubts(values, wanted) if form in _SEPARATORS else []
+        except ValueError as error:
             raise ValueError(f"{wanted.name}, {path!r}: {error}") from error
-    if form in _SEPARATORS and text.may_have_numbered_header(values):
-        print(f"lowp: the first row of {path!r}, 0, 1, 2..., is read as data; if a header, delete it", file=sys.stderr)
+    for doubt in doubts:
+        _note(path, doubt)
     return array
 
 
 def read_array(wanted: Wanted, path: str) -> np.ndarray:
-    """In the format of its suffix, or else .npy. A .npy or .npz keeps its own shape, unless one is stated."""
-    if member := re.fullmatch(r"(.*\.npz)(?::(.+))?", path, re.IGNORECASE):
+    """A .npy or .npz keeps its own shape, unless one is stated."""
+    if member := re.fullmatch(r"(.*\.npz):(.+)", path, re.IGNORECASE):
         array = _member(wanted.name, member[1], member[2])
-    elif (form := _input_format(path)) == "npy":
+    elif (form := _input_format(path)) == "npz":
+        array = _member(wanted.name, path, "")
+    elif form == "npy":
         described = ".npy file of numbers, as numpy.save writes it"
         if Path(path).suffix.lower() != ".npy":
             described += f", or have the suffix of its format: {either(list(_INPUT_FORMATS))}"
@@ -268,9 +314,12 @@ def write(path: str, form: str, arrays: Mapping[str, np.ndarray]) -> None:
         elif form == "raw":
             file.write(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
         elif form == "hex":
-            text.write_hex(file, array)
+            hex_words.write_hex(file, array)
         else:
-            text.write_table(file, array, _SEPARATORS[form])
+            tables.write_table(file, array, _SEPARATORS[form])
+    read_as = _suffix_format(path)
+    if "npy" not in (form, read_as) and form != read_as and not {form, read_as} <= _SEPARATORS.keys():
+        _note(path, f"lowp reads that suffix as {read_as}; to read this file back, name it .{form}")
 
 
 def _write_archive(path: str, arrays: Mapping[str, np.ndarray]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 import lowp
 from lowp._cli import files
-from lowp._cli.text import number
+from lowp._cli.tables import number
 from lowp._spec.checks import CODES, EIGHT_BIT, INT32, INT48, check_integer, either
 from lowp._spec.stages import Stage
 
