@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from lowp._graph.tensor import Coding
 
@@ -31,6 +32,7 @@ _OPERATORS, _TYPES = _names(tflite.BuiltinOperator), _names(tflite.TensorType)
 _CODED = ("int4", "int8", "uint8", "int16")
 _DTYPES = {name: np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")}
 _DTYPES["int4"] = _DTYPES["int8"]
+_BUILTIN_CODE = 10  # its place in the vtable of an OperatorCode
 _EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4  # every field of it has its default
 
 
@@ -141,7 +143,8 @@ class File:
         return (found or b"").decode(errors="replace")
 
     def _kind(self, code: Any) -> str:
-        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+        # Either field may be left at 0. The schema package's own `BuiltinCode` gives the old one for every early code.
+        number = max(code._tab.GetSlot(_BUILTIN_CODE, 0, Int32Flags), code.DeprecatedBuiltinCode())
         kind = _OPERATORS.get(number, f"builtin operator {number}")
         return f"custom operator {self._text(code.CustomCode())!r}" if kind == "CUSTOM" else kind
 
@@ -172,6 +175,8 @@ class File:
         stored = self._buffer(table.Buffer())
         if stored.size and table.Sparsity():
             type_name = f"sparse {type_name}"
+        if table.IsVariable():
+            type_name = f"variable {type_name}"
         if type_name not in _DTYPES:
             return Declared(name, shape, type_name, None, None, None)
         coding = quantization and self._coding(quantization, name, shape)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lowp._graph.primitives import INT8
 from lowp._graph.tensor import Source, Tensor, constant, labelled, placeholder
 from lowp.tflite import _activations, _arithmetic, _movement, _products, _reductions, _resize, _softmax
 from lowp.tflite._file import DAMAGE, Declared, File, Operator, check_shape
@@ -16,6 +17,13 @@ TRANSLATORS = {
     kind: translator
     for module in (_activations, _arithmetic, _movement, _products, _reductions, _resize, _softmax)
     for kind, translator in module.TRANSLATORS.items()
+}
+# The inputs whose codes an operator copies, for those that LiteRT refuses if the output has another coding.
+_COPIED_INPUTS = {
+    **dict.fromkeys(("BATCH_TO_SPACE_ND", "EXPAND_DIMS", "MIRROR_PAD", "SPACE_TO_BATCH_ND", "UNPACK"), slice(1)),
+    **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), slice(1)),
+    **dict.fromkeys(("CONCATENATION", "PACK"), slice(None)),
+    **dict.fromkeys(("PAD", "PADV2"), slice(2, 3)),
 }
 
 
@@ -48,13 +56,23 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool
             tensors.update(_stand_ins(outputs))
     if missing:
         listed = ", ".join(f"{form} ({count} times)" if count > 1 else form for form, count in missing.items())
-        raise ValueError(
-            f"the model has operators that lowp.tflite does not support: {listed}. "
-            "It runs models whose activations are quantized too: convert with a representative dataset"
-        )
+        raise ValueError(f"the model has operators that lowp.tflite does not support: {listed}. {_advice(file)}")
     if unset := [file.tensors[index].name for index in file.outputs if file.tensors[index].name not in tensors]:
         raise ValueError(f"the model is not valid: no operator computes its outputs {unset}")
     return tensors
+
+
+def _advice(file: File) -> str:
+    """Quantizing helps only a model whose products, or all of whose activations, are floats."""
+    products = [operator for operator in file.operators if operator.kind in _products.TRANSLATORS]
+    results = [file.tensors[index] for operator in products or file.operators for index in operator.outputs]
+    in_floats = [declared.type.startswith("float") for declared in results]
+    if any(in_floats) if products else all(in_floats):
+        return (
+            "Its activations are floats, and lowp runs quantized ones: use a full-integer copy of the model, "
+            "or make one with a representative dataset"
+        )
+    return "Run this model on LiteRT; lowp's docs/tflite.md lists the operators and forms that lowp has"
 
 
 def _stand_ins(outputs: list[Declared]) -> dict[str, Tensor]:
@@ -78,6 +96,7 @@ def _results(file: File, operator: Operator, tensors: dict[str, Tensor]) -> dict
         raise ValueError("it has no output, or one that has a value already")
     node = Node(operator, [tensors[d.name] if d else None for d in inputs], outputs)
     _check_one_type(node)
+    _check_one_coding(node)
     found = TRANSLATORS[operator.kind](node)
     results = found if isinstance(found, list) else [found]
     if len(results) != len(outputs):
@@ -92,6 +111,16 @@ def _check_one_type(node: Node) -> None:
         return
     if x.dtype in CODES and node.dtype in CODES and x.dtype != node.dtype:
         raise Unsupported(f"from {x.dtype} to {node.dtype}")
+
+
+def _check_one_coding(node: Node) -> None:
+    if node.kind == "CONCATENATION" and node.dtype != INT8:  # uint8 is rescaled, and int16 is copied as it is
+        return
+    copied = [x for x in node.inputs[_COPIED_INPUTS.get(node.kind, slice(0))] if x is not None]
+    codings = [*(x.coding for x in copied), *(declared.coding for declared in node.outputs)]
+    terms = {(float(coding.scale), int(coding.zero_point)) for coding in codings if coding and coding.axis is None}
+    if copied and len(terms) > 1:
+        raise ValueError(f"its inputs and outputs must share one scale and zero point, but have {sorted(terms)}")
 
 
 def _as_declared(y: Tensor, declared: Declared) -> Tensor:
