@@ -92,7 +92,7 @@ class Seed(OnPanel):
 
 
 class Panel(OnPanel):
-    other_tiles: FusedTiles  # for a panel that this module's cannot take; null if they are not worth compiling
+    other_tiles: FusedTiles  # for a narrow panel; null if they are not worth compiling
 
 
 class PanelCode:
@@ -240,14 +240,13 @@ def panels(module: Module, micro: Microkernel, kind: StageKind, late_bias: bool)
     code, panel, rows = function.code, PanelCode(function, micro, kind, late_bias), function.block.rows
     _write_start(function, panel, micro)
     done = code.variable(0)
-    has_other_tiles = function.other_tiles.pointer != 0
     if isinstance(micro, RegisterTile):
-        has_other_tiles &= panel.columns < micro.tile_columns
         fused = FusedTiles.define(module, f"fused_{micro.tile_rows}x{micro.tile_columns}")
         _write_fused(fused, micro, kind, late_bias, seed, micro.tile_strips, masked=False)
+        has_other_tiles = (function.other_tiles.pointer != 0) & (panel.columns < micro.tile_columns)
         with code.when(~has_other_tiles & (panel.strips == micro.tile_strips) & (rows >= micro.tile_rows)):
             done.set(fused(**panel.arguments))
-    with code.when(has_other_tiles):
-        done.set(function.other_tiles(**panel.arguments))
+        with code.when(has_other_tiles):
+            done.set(function.other_tiles(**panel.arguments))
     with code.loop(done.get(), rows, micro.tile_rows) as row:
         _edge_tile(function, panel, micro, seed, row)
