@@ -36,7 +36,7 @@ def one_instruction(module, isa, name):
 
 def execute(name, configuration=UNUSED):
     """Gives the configuration as the instruction leaves it."""
-    address = jit.load(one_instruction, kernels.choose(None).isa, name)[Instruction.__name__]
+    address = jit.load(one_instruction, kernels.choose(None).for_bytes.tile_isa, name)[Instruction.__name__]
     room = ctypes.create_string_buffer(configuration, len(configuration))
     ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)(room)
     return room.raw

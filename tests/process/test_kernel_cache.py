@@ -17,6 +17,7 @@ from draws import Draw
 
 import lowp
 from lowp._cpu import kernels
+from lowp._cpu.kernels.amx import TileRegisters
 from lowp._cpu.kernels.base import tiles
 from lowp._cpu.llvm import cache, cache_key, jit
 from lowp._cpu.ops.product.panel import narrow_tiles
@@ -273,5 +274,7 @@ def test_explain_compiles_nothing_and_500_shapes_compile_a_handful():
         stage = lowp.FloatScale(draw.fractions(draw.choice(((), (n,)))), zero_point=draw.randint(-9, 9))
         lowp.matmul(a, b, a_zero_point=draw.randint(0, 99), b_zero_point=draw.randint(0, 1), output=stage)
     by_width = [unit for unit in jit._units if unit[0] in (tiles, narrow_tiles)]
-    assert len(jit._units) - len(by_width) <= 12
+    for_amx = [unit for unit in jit._units if isinstance(unit[1], TileRegisters)]
+    assert len(jit._units) - len(by_width) - len(for_amx) <= 12
+    assert len(for_amx) <= 2  # a driver and its tiles; all else is shared with VNNI
     assert len(by_width) <= 8  # one for each count of strips in a panel, and with VNNI a fused one too
