@@ -18,6 +18,8 @@ _LIKE_A_NUMBER = re.compile(r"\W*\d")
 _MISSING_VALUE = re.compile(r"(#?n/a|<?na>?|null|none|#(div/0|name|null|num|ref|value)[!?])?", re.IGNORECASE)
 _INDEX_NAME = re.compile(r"(Unnamed: \d+(\.\d+)*)?")  # as pandas and R write it, and as pandas reads that back
 _HEX_LETTERS = re.compile(r"[a-f]{2,}", re.IGNORECASE)
+_LOCAL_NUMBER = re.compile(r"-?\d+([.,'\s]\d+)+")
+_PLAIN_POINT = re.compile(r"\.(?!\d{3}(?![\deE]))|(?:\b0|\d{4})\.")  # one that cannot stand between thousands
 _PADDING = ' \t"'
 
 Bounds = tuple[int, int]
@@ -101,6 +103,16 @@ def _integer(bounds: Bounds, cell: str) -> int:
     return int(value)
 
 
+def _fix(cell: str, is_first_line: bool) -> str:
+    if number(cell) is not None:
+        return ""
+    if _MISSING_VALUE.fullmatch(cell):
+        return "; fill in the missing value"
+    if _LOCAL_NUMBER.fullmatch(cell):
+        return "; save numbers with a decimal point, and no marks between thousands"
+    return "; if that column labels the rows, delete it" if is_first_line else ""
+
+
 def _body(lines: dict[int, str], separator: str, width: int, index: int, bounds: Bounds | None) -> np.ndarray:
     """Without the first `index` columns, which may hold anything."""
     convert: Callable[[str], float] = partial(_integer, bounds) if bounds else _real
@@ -118,8 +130,7 @@ def _body(lines: dict[int, str], separator: str, width: int, index: int, bounds:
             try:
                 convert(cell)
             except (ValueError, OverflowError):
-                fix = "; if that column labels the rows, delete it" if column == 1 < width else ""
-                raise bad_cell(place, column, cell, wanted, fix) from error
+                raise bad_cell(place, column, cell, wanted, _fix(cell, place == next(iter(lines)))) from error
         raise ValueError(f"line {place} must have {width} columns, as those above have, not {len(cells)}") from error
 
 
@@ -155,6 +166,8 @@ def read_table(text: str, bounds: Bounds | None) -> Parsed:
     doubts = list(_doubts(table, names, index > 0))
     if len(names) > width and separator != " ":  # which also divides the words of a title
         doubts.append(f"it has {len(names)} names over {width} columns; fill or delete any column that is empty")
+    if separator == ";" and "." in (numbers := "\n".join(body.values())) and not _PLAIN_POINT.search(numbers):
+        doubts.append("its points are read as decimal points; if they mark thousands, save it without them")
     return Parsed(table, doubts)
 
 
