@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx
 
 from lowp.onnx._graph import Graph
-from lowp.onnx._node import Node, standard_domain
+from lowp.onnx._node import Node, standard_domain, walk
 from lowp.onnx._translate import TRANSLATORS
-from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
 
 _LAYERS = ("Attention", "Conv", "ConvTranspose", "FusedGemm", "FusedMatMul", "Gemm", "MatMul")
 _MARKS_OF_A_QUANTIZER = ("Quantize", "QLinear", "QOrdered", "QMoE", "Bnb4", "FpQ4")
 
 
 def why_no_integer_layer(graph: Graph) -> str:
-    nodes = [inner for node in graph.nodes for inner in _with_inner_nodes(node)]
-    kinds = {node.kind for node in nodes}
-    if not any(node.proto.op_type in _LAYERS for node in nodes):
+    op_types = {proto.op_type for proto in walk(node.proto for node in graph.nodes)}
+    if op_types.isdisjoint(_LAYERS):
         return "it has no product or convolution"
-    if not kinds.isdisjoint(QUANTIZERS):
+    if "QuantizeLinear" in op_types:
         return (
             "it is quantized in a form that runs in floats; use a copy with 8-bit activations and weights, "
             "float32 scales, and one scale for each activation"
         )
-    if not kinds.isdisjoint(DEQUANTIZERS):
+    if "DequantizeLinear" in op_types:
         return "only its weights are quantized; use a copy whose activations are quantized too"
     return (
         "no product or convolution in it has two 8-bit operands; use an int8 copy of it, or make one with "
         "quantize_static or quantize_dynamic from onnxruntime.quantization"
     )
-
-
-def _with_inner_nodes(node: Node) -> Iterator[Node]:
-    yield node
-    for graph in node.subgraphs.values():
-        for proto in graph.node:
-            yield from _with_inner_nodes(Node(proto, node.opsets))
 
 
 def why_unsupported(node: Node) -> str:

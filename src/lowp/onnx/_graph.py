@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 import onnx
 
 from lowp._graph.session import Port
 from lowp._spec.checks import printable
-from lowp.onnx._node import Node
-from lowp.onnx._reading import to_array
+from lowp.onnx._node import Node, standard_domain
+from lowp.onnx._tensors import numpy_dtype, sparse_to_array, to_array
+
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "precision", "stash_type", "to")
 
 
 class Graph:
@@ -29,19 +31,22 @@ class Graph:
         self.inputs = {value.name: _port(value) for value in proto.input}
         self.outputs = [_port(value) for value in proto.output]
         self.constants = {**constants, **{tensor.name: to_array(tensor.name, tensor) for tensor in proto.initializer}}
+        for sparse in proto.sparse_initializer:
+            self.constants[sparse.values.name] = sparse_to_array(sparse.values.name, sparse)
         self.nodes: list[Node] = []
         for entry in proto.node:
-            if entry.op_type == "Constant" and not entry.domain and [a.name for a in entry.attribute] == ["value"]:
-                self.constants[entry.output[0]] = to_array(entry.output[0], entry.attribute[0].t)
+            if (value := _constant(entry)) is not None:
+                self.constants[entry.output[0]] = value
             else:
                 self.nodes.append(Node(entry, opsets))
+                _check_types(self.nodes[-1])
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
         self.names = {*self.producers, *self.constants, *self.inputs, *outer}
         self.readers = Counter(name for node in self.nodes for name in node.inputs)
         self.readers.update(port.name for port in self.outputs)
         for name in self.readers.keys() - self.names - {""}:
             reader = next((str(node) for node in self.nodes if name in node.inputs), "the model's output")
-            raise ValueError(f"{reader} needs {name!r}, which no input, node or dense initializer of the model gives")
+            raise ValueError(f"{reader} needs {name!r}, which no input, node or initializer of the model gives")
         self.ordered_nodes = self._in_order()
 
     def _in_order(self) -> list[Node]:
@@ -50,7 +55,10 @@ class Graph:
         sources = {node: [self.producers[name] for name in node.inputs if name in self.producers] for node in places}
         if all(places[source] < place for node, place in places.items() for source in sources[node]):
             return list(self.nodes)
-        return list(TopologicalSorter(sources).static_order())
+        try:
+            return list(TopologicalSorter(sources).static_order())
+        except CycleError as error:
+            raise ValueError(f"the model is not valid: {error.args[1][0]} depends on its own output") from None
 
 
 def needed_by(names: Iterable[str], nodes: list[Node], given: Collection[str] = ()) -> tuple[list[Node], set[str]]:
@@ -64,11 +72,29 @@ def needed_by(names: Iterable[str], nodes: list[Node], given: Collection[str] = 
     return chosen[::-1], missing
 
 
+def _constant(proto: onnx.NodeProto) -> np.ndarray | None:
+    """The value of a Constant node that holds a tensor."""
+    if proto.op_type != "Constant" or standard_domain(proto.domain):
+        return None
+    if len(proto.attribute) != 1 or len(proto.output) != 1:
+        raise ValueError(f"the model is not valid: its Constant {list(proto.output)} needs one value and one output")
+    (attribute,), (name,) = proto.attribute, proto.output
+    if attribute.name == "sparse_value":
+        return sparse_to_array(name, attribute.sparse_tensor)
+    return to_array(name, attribute.t) if attribute.name == "value" else None
+
+
+def _check_types(node: Node) -> None:
+    for attribute in node.proto.attribute:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i:
+            numpy_dtype(attribute.i, f"the attribute {attribute.name!r} of {node}")
+
+
 def _port(value: onnx.ValueInfoProto) -> Port:
-    declared = value.type.tensor_type
+    declared, owner = value.type.tensor_type, repr(value.name)
     shape = list(map(_size, declared.shape.dim)) if declared.HasField("shape") else None
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if declared.elem_type else None
-    return Port(value.name, shape, _type_name(value.type), dtype)
+    dtype = numpy_dtype(declared.elem_type, owner) if declared.elem_type else None
+    return Port(value.name, shape, _type_name(value.type, owner), dtype)
 
 
 def _size(declared: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -76,17 +102,20 @@ def _size(declared: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return declared.dim_value if is_fixed else printable(str(declared.dim_param)) or None
 
 
-def _type_name(declared: onnx.TypeProto) -> str:
+def _type_name(declared: onnx.TypeProto, owner: str) -> str:
     """As onnxruntime spells it."""
     match declared.WhichOneof("value"):
         case "sequence_type":
-            return f"seq({_type_name(declared.sequence_type.elem_type)})"
+            return f"seq({_type_name(declared.sequence_type.elem_type, owner)})"
         case "optional_type":
-            return f"optional({_type_name(declared.optional_type.elem_type)})"
+            return f"optional({_type_name(declared.optional_type.elem_type, owner)})"
         case "map_type":
-            return f"map({_element_name(declared.map_type.key_type)},{_type_name(declared.map_type.value_type)})"
-    return f"tensor({_element_name(declared.tensor_type.elem_type)})"
+            key = _element_name(declared.map_type.key_type, owner)
+            return f"map({key},{_type_name(declared.map_type.value_type, owner)})"
+    return f"tensor({_element_name(declared.tensor_type.elem_type, owner)})"
 
 
-def _element_name(element: int) -> str:
+def _element_name(element: int, owner: str) -> str:
+    if element:
+        numpy_dtype(element, owner)  # refuses an unknown one
     return onnx.TensorProto.DataType.Name(element).lower()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -42,8 +42,7 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        inner = (Node(proto, self.opsets) for graph in self.subgraphs.values() for proto in graph.node)
-        return self.kind.startswith(_RANDOM) or any(node.is_random for node in inner)
+        return any(proto.op_type.startswith(_RANDOM) for proto in walk([self.proto]))
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -74,10 +73,20 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, and those in its subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from walk(attribute.g.node)
+
+
 def outer_names(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> list[str]:
     """The tensors that a subgraph reads from the graphs around it."""
     nodes = [Node(proto, opsets) for proto in graph.node]
     own = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
+    own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for node in nodes for name in node.outputs)
     read = [*(name for node in nodes for name in node.inputs), *(value.name for value in graph.output)]
     return [name for name in read if name not in own]

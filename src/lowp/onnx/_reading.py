@@ -9,14 +9,17 @@ from __future__ import annotations
 import io
 import os
 import reprlib
-import sys
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+
+from lowp.onnx._external import ExternalData
+from lowp.onnx._inlining import inline_functions
+from lowp.onnx._node import walk
+from lowp.onnx._tensors import to_array
 
 ModelSource = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -40,78 +43,88 @@ def read_model(source: ModelSource) -> Contents:
     described = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
     try:
         if isinstance(source, onnx.ModelProto):
-            model, initializers = _copy(source)
+            model, initializers = _copy(source, ExternalData(None))
         elif isinstance(source, bytes):
-            model, initializers = _parse(io.BytesIO(source), None)
+            model, initializers = _parse(io.BytesIO(source), ExternalData(None))
         else:
             model, initializers = _open(os.fsdecode(source))
     except DecodeError as error:
         raise ValueError(f"path_or_model must be an ONNX model, but {described} is damaged or not one") from error
     if not model.graph.output:
         raise ValueError(f"path_or_model must be an ONNX model, but {described} holds no graph with an output")
-    return Contents(onnx.inliner.inline_local_functions(model) if model.functions else model, initializers)
+    if model.functions:
+        inline_functions(model)
+    return Contents(model, initializers)
 
 
-def to_array(name: str, tensor: onnx.TensorProto, folder: str | None = None) -> np.ndarray:
-    if folder is None and onnx.external_data_helper.uses_external_data(tensor):
-        raise ValueError(f"path_or_model keeps {name!r} in an external file that is not loaded; pass the model's path")
-    return onnx.numpy_helper.to_array(tensor, folder or "")
-
-
-def _copy(source: onnx.ModelProto) -> Contents:
-    graph = onnx.GraphProto(node=source.graph.node, input=source.graph.input, output=source.graph.output)
+def _copy(source: onnx.ModelProto, files: ExternalData) -> Contents:
+    kept = {field: getattr(source.graph, field) for field in ("node", "input", "output", "sparse_initializer")}
     model = onnx.ModelProto(
-        ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
+        ir_version=source.ir_version,
+        opset_import=source.opset_import,
+        functions=source.functions,
+        graph=onnx.GraphProto(**kept),
     )
-    return Contents(model, {tensor.name: to_array(tensor.name, tensor) for tensor in source.graph.initializer})
+    _embed_external_data(model, files)
+    return Contents(model, {tensor.name: to_array(tensor.name, tensor, files) for tensor in source.graph.initializer})
 
 
 def _open(path: str) -> Contents:
     file_format = onnx.serialization.registry.get_format_from_file_extension(os.path.splitext(path)[1])
     if file_format not in (None, "protobuf"):
-        return _copy(onnx.load(path))
+        return _copy(onnx.load(path, load_external_data=False), ExternalData(path))
     with open(path, "rb") as file:
-        return _parse(file if file.seekable() else io.BytesIO(file.read()), os.path.dirname(os.path.abspath(path)))
+        return _parse(file if file.seekable() else io.BytesIO(file.read()), ExternalData(path))
 
 
-def _parse(file: BinaryIO, folder: str | None) -> Contents:
+def _parse(file: BinaryIO, files: ExternalData) -> Contents:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     model_bytes, graph_bytes, initializers = bytearray(), bytearray(), {}
     for graph_end in _fields(file, size, _GRAPH, model_bytes):
         for tensor_end in _fields(file, graph_end, _INITIALIZER, graph_bytes):
-            name, value = _read_tensor(file, tensor_end, folder)
-            initializers[name] = value
+            tensor, raw = _read_tensor(file, tensor_end)
+            initializers[tensor.name] = to_array(tensor.name, tensor, files, raw)
     model = onnx.ModelProto.FromString(bytes(model_bytes))
     model.graph.MergeFromString(bytes(graph_bytes))
-    if folder is not None:
-        onnx.load_external_data_for_model(model, folder)
+    _embed_external_data(model, files)
     return Contents(model, initializers)
 
 
-def _read_tensor(file: BinaryIO, end: int, folder: str | None) -> tuple[str, np.ndarray]:
-    raw: Any = None
+def _read_tensor(file: BinaryIO, end: int) -> tuple[onnx.TensorProto, np.ndarray | None]:
+    """A large one comes without its `raw_data`, which follows it."""
     if (size := end - file.tell()) < _LARGE_BYTES:
-        tensor = onnx.TensorProto.FromString(file.read(size))
-    else:
-        header = bytearray()
-        for raw_end in _fields(file, end, _RAW_DATA, header):
-            raw = np.empty(raw_end - file.tell(), np.uint8)  # which has huge pages, and so fills sooner than bytes do
-            if file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
-                raise DecodeError("the file was cut short while it was read")
-            raw.flags.writeable = False
-        tensor = onnx.TensorProto.FromString(bytes(header))
-    try:
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    except KeyError:
-        raise DecodeError(f"{tensor.name!r} has no known data type") from None
-    if raw is None and dtype.kind in "biuf" and tensor.HasField("raw_data"):
-        raw = tensor.raw_data
-    if raw is not None:
-        if dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little":
-            return tensor.name, np.frombuffer(raw, dtype).reshape(tensor.dims)
-        tensor.raw_data = bytes(raw)  # such as 4-bit codes, two to a byte
-    return tensor.name, to_array(tensor.name, tensor, folder)
+        return onnx.TensorProto.FromString(file.read(size)), None
+    header, raw = bytearray(), None
+    for raw_end in _fields(file, end, _RAW_DATA, header):
+        raw = np.empty(raw_end - file.tell(), np.uint8)  # which has huge pages, and so fills sooner than bytes do
+        if file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
+            raise DecodeError("the file was cut short while it was read")
+    return onnx.TensorProto.FromString(bytes(header)), raw
+
+
+def _embed_external_data(model: onnx.ModelProto, files: ExternalData) -> None:
+    for tensor in _inner_tensors(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(to_array(tensor.name, tensor, files), tensor.name))
+
+
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """All but the main graph's dense initializers."""
+    attributes = [a for body in (model.graph, *model.functions) for node in walk(body.node) for a in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    sparse = list(model.graph.sparse_initializer)
+    for attribute in attributes:
+        kind = attribute.type
+        if kind == attribute.TENSOR:
+            yield attribute.t
+        elif kind == attribute.SPARSE_TENSOR:
+            sparse.append(attribute.sparse_tensor)
+        elif kind == attribute.GRAPH:
+            yield from attribute.g.initializer
+            sparse += attribute.g.sparse_initializer
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
 
 
 def _fields(file: BinaryIO, end: int, wanted: int, others: bytearray) -> Iterator[int]:

@@ -13,12 +13,11 @@ import numpy as np
 import lowp
 from lowp._graph.primitives import DTYPES
 from lowp.onnx._node import Node
-from lowp.onnx._numpy import blocks, conversions, windows
+from lowp.onnx._numpy import blocks, conversions, movement, sampling, windows
 from lowp.onnx._numpy.evaluator import Operator, evaluated, standard_operator
-from lowp.onnx._translate import translate
 from lowp.onnx._translate.blocks import MATMUL_N_BITS
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
-from lowp.onnx._translate.values import NoGraphForm, known
+from lowp.onnx._translate.values import NoGraphForm
 
 
 def _softmax_family(node: Node) -> Operator:
@@ -44,24 +43,20 @@ def _roi_align(node: Node) -> Operator:
     return standard_operator(node, 16, **node.attributes, coordinate_transformation_mode="output_half_pixel")
 
 
-def _squeeze(node: Node) -> Operator:
-    """Before opset 13 the evaluator removes the axes one by one, which is right only if they ascend."""
-    if node.opset >= 13:
-        return evaluated(node)
-    axes = tuple(node.attribute("axes", ())) or None
-    return lambda x: [x.squeeze(axes)]
+def _stft(node: Node) -> Operator:
+    """torch leaves off a real signal's last axis, and gives the sizes as vectors. onnxruntime takes both."""
+    general = evaluated(node)
+
+    def run(signal: np.ndarray, step: np.ndarray, window: Any = None, length: Any = None) -> Sequence[Any]:
+        sizes = [size if size is None else size.reshape(()) for size in (step, length)]
+        return general(signal[..., None] if signal.ndim == 2 else signal, sizes[0], window, sizes[1])
+
+    return run
 
 
-def _unsqueeze(node: Node) -> Operator:
-    """Before opset 13 the evaluator inserts the axes one by one, which is right only if they ascend."""
-    fixed_axes = node.attribute("axes")
-    return lambda x, axes=fixed_axes: [np.expand_dims(x, np.ravel(axes).tolist())]
-
-
-def _flatten(node: Node) -> Operator:
-    """The evaluator's fails on an empty batch."""
-    axis = node.attribute("axis", 1)
-    return lambda x: [x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))]
+def _identity(_: Node) -> Operator:
+    """An optional is its element, or None, as in onnxruntime. The evaluator wraps it, and never unwraps it."""
+    return lambda element=None: [element]
 
 
 def _top_k(node: Node) -> Operator:
@@ -98,8 +93,7 @@ def _through_float32(node: Node) -> Operator:
     def run(x: np.ndarray, *inputs: Any) -> Sequence[Any]:
         if x.dtype == np.float16:
             with suppress(NoGraphForm):
-                outputs = translate(node, [x.astype(np.float32), *inputs])
-                return [known(outputs[node.outputs[0]]).astype(x.dtype)]
+                return [movement.by_the_graph(node, [x.astype(np.float32), *inputs])[0].astype(x.dtype)]
         return general()(x, *inputs)
 
     return run
@@ -123,7 +117,7 @@ def _qlinear_matmul(node: Node) -> Operator:
         widened = [x.astype(np.float32) if index in (1, 4, 6) else x for index, x in enumerate(inputs)]
         if any(x.dtype not in DTYPES for x in widened):  # 8-bit floats
             return list(evaluated(node)(*inputs))
-        return [known(translate(node, widened)[node.outputs[0]])]
+        return movement.by_the_graph(node, widened)
 
     return run
 
@@ -136,21 +130,24 @@ _CORRECTED: dict[str, Callable[[Node], Operator]] = {
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax_family),
     **dict.fromkeys(("AveragePool", "Erf", "GlobalAveragePool", "Resize", "Upsample"), _through_float32),
     **dict.fromkeys(_SUMMING, lambda node: _with_float32_sums(evaluated(node))),
+    **dict.fromkeys(movement.MOVES, movement.moved),
     "BatchNormalization": _batch_normalization,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "CumSum": lambda node: _with_float32_sums(_with_scalars(node, 1)),
-    "Flatten": _flatten,
+    "GridSample": sampling.grid_sample,
+    "Identity": _identity,
     "MatMulInteger": _matmul_integer,
     "MaxPool": windows.max_pool,
     "OneHot": lambda node: _with_scalars(node, 1),
+    "Optional": _identity,
+    "Pad": movement.padded,
     "QLinearMatMul": _qlinear_matmul,
     "Range": lambda node: _with_scalars(node, 0, 1, 2),
     "RoiAlign": _roi_align,
     "Scatter": lambda node: standard_operator(node, 11, "ScatterElements"),
-    "Squeeze": _squeeze,
+    "STFT": _stft,
     "TopK": _top_k,
-    "Unsqueeze": _unsqueeze,
 }
 
 

@@ -8,7 +8,7 @@ from lowp._graph import build, functions
 from lowp._graph.sizes import count
 from lowp._graph.tensor import select
 from lowp.onnx._node import Node
-from lowp.onnx._reading import to_array
+from lowp.onnx._tensors import to_array
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import NoGraphForm, Value, from_sizes, sizes, tensor
 
