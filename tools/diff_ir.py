@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 _CODE_STAGES = (
     "double_rounding",
     "scaled_down",
+    "scaled_down_once",
     "single_rounding",
     "q15_rounding",
     "integer_scale",
@@ -71,7 +72,8 @@ class Case(NamedTuple):
     variant: tuple[Any, ...]
 
     def __str__(self) -> str:
-        return f"{self.kernel} {self.generator.__name__}({', '.join(map(str, self.variant))})"
+        subject = type(self.subject).__name__ + str(getattr(self.subject, "vectors", ""))
+        return f"{self.kernel} {subject} {self.generator.__name__}({', '.join(map(str, self.variant))})"
 
 
 def generators() -> Iterator[Callable[..., None]]:
@@ -92,6 +94,7 @@ def _subjects(kind: type) -> Iterator[tuple[str, Any]]:
     try:
         table = importlib.import_module("lowp._cpu.kernels").TABLE
         parts = [(row.name, part) for row in table for part in dict.fromkeys((row.isa, *row.microkernels.values()))]
+        parts += [(row.name, row.fallback.for_bytes) for row in table if getattr(row, "fallback", None)]
     except ModuleNotFoundError:  # in the first release, a kernel is its instruction set
         parts = [(isa.name, isa) for isa in importlib.import_module("lowp._cpu.isa").REGISTRY]
     return ((name, part) for name, part in parts if isinstance(part, kind))

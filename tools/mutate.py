@@ -40,8 +40,7 @@ MUTATIONS = [
         "_cpu/ops/stage.py",
         _STAGES,
         {
-            "double rounding: ties up": ("high + ((high & away) >> 31)", "high"),
-            "double_up rounding: ties away": ("-shift & -self.parcel.ties_away.to(I32)", "-shift"),
+            "single rounding: rounds twice": ('self.kind.arithmetic == "scaled_down")', "True)"),
             "single rounding: ties down": ("((product >> shift) + 1) >> 1", "(((product - 1) >> shift) + 1) >> 1"),
             "q15 rounding: truncates": ('"shift", offset).to(I64)) + 1) >> 1', '"shift", offset).to(I64))) >> 1'),
             "far zero point: added in 16 bits": (" and not self.kind.far_zero_point", ""),
@@ -55,6 +54,8 @@ MUTATIONS = [
         "_cpu/isa/base.py",
         f"{_STAGES} -kportable",
         {
+            "double rounding: ties up": ("high + ((high & away) >> 31)", "high"),
+            "double_up rounding: ties away": ("-shift & -ties_away", "-shift"),
             "high product: ties down": ("multiplier.to(I64) + 2**30)", "multiplier.to(I64) + (2**30 - 1))"),
             "even rounding: ties to odd": ("magic = 3 * 2**22", "magic = 3 * 2**22 + 1"),
             "left shift: wraps": ("(shifted >> shift == x).select(shifted, (x >> 31) ^ INT32[1])", "shifted"),
@@ -63,7 +64,16 @@ MUTATIONS = [
     *_in(
         "_cpu/isa/x86.py",
         _STAGES,
-        {"x86 high product: ties down": ("(multiplier >> 32) + 2**30", "(multiplier >> 32) + (2**30 - 1)")},
+        {
+            "x86 high product: ties down": ("(half << 32) | 2**31", "(half << 32) | 2**31 - 1"),
+            "x86 double rounding: ties up": ("doubled + shift.min(ties_away)", "doubled"),
+            "x86 double rounding: wraps": ("high.shift_in_zeros(shift))", "high >> shift)"),
+        },
+    ),
+    *_in(
+        "_cpu/ops/stage.py",
+        f"{_RANDOM} -kamx",
+        {"held stage: stays on its first columns": ("variable.set(term)", "pass")},
     ),
     *_in(
         "_cpu/kernels/folded.py",

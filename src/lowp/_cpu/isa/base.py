@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from lowp._cpu.llvm.ir import F32, F64, I8, I16, I32, I64, Function, Type, Value, concatenate, interleave, vector_of
 from lowp._spec.checks import INT32
 
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point
+
+
+class Scaling(NamedTuple):
+    """Fixed-point arithmetic for one vector of columns, in two parts, so that many rows can share the first."""
+
+    terms: Sequence[Value]  # which depend only on the columns
+    formula: Callable[..., Value]  # of a vector of int32 sums, and then the terms
+
+    def __call__(self, sums: Value) -> Value:
+        return self.formula(sums, *self.terms)
 
 
 class Isa:
@@ -112,9 +123,25 @@ class Isa:
         last = shift.min(1)
         return ((x >> (shift - last)) + last) >> last
 
-    def scale_down(self, x: Value, multiplier: Value, shift: Value) -> Value:
-        """`multiply_high`, then `shift_right_rounding` by at least 2."""
-        return self.shift_right_rounding(self.multiply_high(x, multiplier), shift)
+    def round_twice(self, multiplier: Value, shift: Value, ties_away: Value) -> Scaling:
+        """`multiply_high`, then `shift_right_rounding`, whose ties go away from zero if the scalar `ties_away` is 1."""
+
+        def formula(x: Value, multiplier: Value, shift: Value, away: Value) -> Value:
+            high = self.multiply_high(x, multiplier)
+            # Taking 1 from a negative value turns ties up into ties away. `high` is never the least int32.
+            return self.shift_right_rounding(high + ((high & away) >> 31), shift)
+
+        return Scaling([multiplier, shift, -shift & -ties_away], formula)
+
+    def scale_down(self, multiplier: Value, shift: Value, rounds_product: bool) -> Scaling:
+        """`multiply_high`, or its floor unless it `rounds_product`, then `shift_right_rounding` by at least 2."""
+
+        def formula(x: Value, multiplier: Value, shift: Value) -> Value:
+            if rounds_product:
+                return self.shift_right_rounding(self.multiply_high(x, multiplier), shift)
+            return self.shift_right_rounding(((x.to(I64) * multiplier.to(I64)) >> 31).to(I32), shift)
+
+        return Scaling([multiplier, shift], formula)
 
     def round_to_integer(self, x: Value) -> Value:
         """The nearest integer to `x < 2**31`, ties to even. Past `PAST_ANY_CODE`, any past it on the same side."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowp._cpu.isa.base import Isa
+from lowp._cpu.isa.base import Isa, Scaling
 from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate
 
 _CURRENT_ROUNDING = 4
+_LOW_WORD = 2**32 - 1
 
 
 class X86(Isa):
@@ -21,21 +22,29 @@ class X86(Isa):
         name = "pmaddw.d" if self.lanes == 16 else "pmadd.wd"
         return sums + sums.code.call(self._intrinsic(name), sums.type, x, y)
 
-    def _rounded_products(self, x: Value, multiplier: Value) -> tuple[Value, Value]:
-        """`x * multiplier + 2**30` for the even lanes and for the odd. vpmuldq takes the even ones where they lie."""
-        x, multiplier = x.view(I64), multiplier.view(I64)
-        return ((x << 32) >> 32) * ((multiplier << 32) >> 32) + 2**30, (x >> 32) * (multiplier >> 32) + 2**30
-
     def multiply_high(self, x: Value, multiplier: Value) -> Value:
-        even, odd = self._rounded_products(x, multiplier)
+        even, odd = (product + 2**30 for product in _products(x, multiplier, _odd_lanes(multiplier), signed=True))
         blend = [lane + lane % 2 * self.lanes for lane in range(self.lanes)]
         return even.shift_in_zeros(31).view(I32).shuffle(blend, (odd + odd).view(I32))
 
-    def scale_down(self, x: Value, multiplier: Value, shift: Value) -> Value:
+    def round_twice(self, multiplier: Value, shift: Value, ties_away: Value) -> Scaling:
+        # With the multiplier doubled, `multiply_high` is a product's high word, and one add has both roundings' halves.
+        doubled = multiplier + multiplier
+        half = (1 << shift).shift_in_zeros(1).view(I64)
+        even_halves = (half << 32) | 2**31
+        odd_halves = (half & ~_LOW_WORD) | 2**31
+        # As unsigned, a negative sum is 2**32 too large. Taking 1 more from it turns ties up into ties away.
+        excess = doubled + shift.min(ties_away)
+        return Scaling([doubled, _odd_lanes(doubled), even_halves, odd_halves, excess, shift], _round_twice)
+
+    def scale_down(self, multiplier: Value, shift: Value, rounds_product: bool) -> Scaling:
         # The products' high words lack only a bit that the shift would drop, and leave room to add its half.
-        even, odd = self._rounded_products(x, multiplier)
-        high_words = [(lane | 1) + lane % 2 * self.lanes for lane in range(self.lanes)]
-        return (even.view(I32).shuffle(high_words, odd.view(I32)) + (1 << (shift - 2))) >> (shift - 1)
+        def formula(x: Value, multiplier: Value, odd_multiplier: Value, half: Value, shift: Value) -> Value:
+            products = _products(x, multiplier, odd_multiplier, signed=True)
+            even, odd = (product + 2**30 if rounds_product else product for product in products)
+            return (_high_words(even, odd) + half) >> shift
+
+        return Scaling([multiplier, _odd_lanes(multiplier), 1 << (shift - 2), shift - 1], formula)
 
     def round_to_integer(self, x: Value) -> Value:
         code, result = x.code, I32 * self.lanes
@@ -61,6 +70,34 @@ class X86(Isa):
 
     def pause(self, code: Function) -> None:
         code.call("llvm.x86.sse2.pause", None)
+
+
+def _odd_lanes(x: Value) -> Value:
+    """Each one copied to the even lane below it. A shift would do, but Intel's shifts all wait for one port."""
+    return x.shuffle([lane | 1 for lane in range(x.type.lanes)])
+
+
+def _products(x: Value, multiplier: Value, odd_multiplier: Value, signed: bool) -> tuple[Value, Value]:
+    """In 64 bits, for the even lanes and for the odd. vpmuldq and vpmuludq take even lanes where they lie."""
+
+    def widened(vector: Value) -> Value:
+        return (vector.view(I64) << 32) >> 32 if signed else vector.view(I64) & _LOW_WORD
+
+    return widened(x) * widened(multiplier), widened(_odd_lanes(x)) * widened(odd_multiplier)
+
+
+def _high_words(even: Value, odd: Value) -> Value:
+    lanes = 2 * even.type.lanes
+    return even.view(I32).shuffle([(lane | 1) + lane % 2 * lanes for lane in range(lanes)], odd.view(I32))
+
+
+def _round_twice(
+    x: Value, doubled: Value, odd_doubled: Value, even_halves: Value, odd_halves: Value, excess: Value, shift: Value
+) -> Value:
+    even, odd = _products(x, doubled, odd_doubled, signed=False)
+    high = _high_words(even + even_halves, odd + odd_halves)
+    # The half can carry a positive value past int32, but never past uint32.
+    return (x < 0).select((high - excess) >> shift, high.shift_in_zeros(shift))
 
 
 def _look_up_in_pairs(table: Value, indices: Value) -> Value:

@@ -62,17 +62,18 @@ def pack_stage(stage: Stage, channels: np.ndarray | None = None) -> PackedStage:
 
 
 def _arithmetic(stage: Stage) -> tuple[str, dict[str, tuple[Any, type]], dict[str, Any]]:
-    """The method of `StageCode` for a stage, and the vectors and scalars that it reads."""
+    """A stage's `StageKind.arithmetic`, and the vectors and scalars that it reads."""
     vectors: dict[str, tuple[Any, type]]
     if isinstance(stage, FixedPoint):
         vectors = {"scale": (stage.multiplier, np.int32), "shift": (stage.right_shift, np.int32)}
+        scales_down = np.all(stage.right_shift >= 2)
         if stage.rounding == "single":
-            return "single_rounding", vectors, {}
+            return "scaled_down_once" if scales_down else "single_rounding", vectors, {}
         if stage.rounding == "q15":
             vectors = {"scale": (stage._q15_multiplier, np.int32), "shift": (stage.right_shift + 14, np.int32)}
             return "q15_rounding", vectors, {}
         negatives_are_clamped = stage._code_limits[0] >= stage.zero_point  # so their ties do not matter
-        if (stage.rounding == "double_up" or negatives_are_clamped) and np.all(stage.right_shift >= 2):
+        if (stage.rounding == "double_up" or negatives_are_clamped) and scales_down:
             return "scaled_down", vectors, {}
         shifts_left = bool(np.any(stage.right_shift < 0))
         if shifts_left:

@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from lowp._cpu.isa.base import PAST_ANY_CODE, Isa
-from lowp._cpu.llvm.ir import F32, F64, I8, I16, I32, I64, Type, Value, concatenate
+from lowp._cpu.isa.base import PAST_ANY_CODE, Isa, Scaling
+from lowp._cpu.llvm.ir import F32, F64, I8, I16, I32, I64, Type, Value, Variable, concatenate
 from lowp._cpu.llvm.records import Integer, Record
 from lowp._cpu.ops import parcels
 from lowp._cpu.ops.parcels import Vector
 
 VECTORS_AT_ONCE = 4  # which make one vector of bytes
+_SCALINGS = ("double_rounding", "scaled_down", "scaled_down_once")  # the arithmetic that is a `Scaling`
 
 
 class StageKind(NamedTuple):
     """What of a stage is compiled in. All else, signedness and most roundings included, is read at run time."""
 
-    arithmetic: str  # "accumulator", or a method of `StageCode`
+    arithmetic: str  # "accumulator", one of `_SCALINGS`, or a method of `StageCode`
     result_bytes: int
     far_zero_point: bool = False  # from 8-bit codes, so that it cannot be added in 16 bits
 
@@ -115,6 +116,8 @@ class StageCode:
         if self.kind.arithmetic == "dequantize":
             scale = row_scale.load(F32)
             return concatenate([self.dequantize(*pair, scale).view(I32) for pair in zip(sums, offsets, strict=True)])
+        if self.kind.arithmetic in _SCALINGS:
+            return self._codes([self._scaling(offset)(x.to(I32)) for x, offset in zip(sums, offsets, strict=True)])
         return self._codes([getattr(self, self.kind.arithmetic)(*pair) for pair in zip(sums, offsets, strict=True)])
 
     def _parameter(self, name: str, offset: int, element: Type = I32) -> Value:
@@ -123,16 +126,12 @@ class StageCode:
             return parcels.load(self.parcel, vector, self.column, element).splat(self.isa.lanes)
         return parcels.load(self.parcel, vector, self.column, element * self.isa.lanes, offset)
 
-    def double_rounding(self, sums: Value, offset: int) -> Value:
-        high = self.isa.multiply_high(sums, self._parameter("scale", offset))
-        shift = self._parameter("shift", offset)
-        # Taking 1 from a negative value turns ties up into ties away. `high` is never the least int32.
-        away = -shift & -self.parcel.ties_away.to(I32)
-        return self.isa.shift_right_rounding(high + ((high & away) >> 31), shift)
-
-    def scaled_down(self, sums: Value, offset: int) -> Value:
-        """`double_rounding`, for shifts of at least 2 whose ties go up."""
-        return self.isa.scale_down(sums.to(I32), self._parameter("scale", offset), self._parameter("shift", offset))
+    def _scaling(self, offset: int) -> Scaling:
+        """The two kinds that scale down are for shifts of at least 2 whose ties go up."""
+        multiplier, shift = self._parameter("scale", offset), self._parameter("shift", offset)
+        if self.kind.arithmetic == "double_rounding":
+            return self.isa.round_twice(multiplier, shift, self.parcel.ties_away.to(I32))
+        return self.isa.scale_down(multiplier, shift, rounds_product=self.kind.arithmetic == "scaled_down")
 
     def single_rounding(self, sums: Value, offset: int) -> Value:
         product = sums.to(I32).to(I64) * self._parameter("scale", offset).to(I64)
@@ -169,3 +168,26 @@ class StageCode:
         zero_point, low, high = (term.to(width) for term in (parcel.zero_point, parcel.low, parcel.high))
         moved = [x + zero_point if width == I64 else x.intrinsic("sadd.sat", zero_point) for x in values]
         return concatenate([value.clip(low, high).to(element) for value in moved])
+
+
+class HeldStage(StageCode):
+    """A stage that derives a `Scaling`'s terms once, for code that comes back to the same columns many times."""
+
+    column: Variable
+
+    def __init__(self, isa: Isa, kind: StageKind, parcel: Value, column: Value, offsets: Sequence[int]) -> None:
+        super().__init__(isa, kind, parcel, column.code.variable(column))
+        self._held: dict[int, tuple[Scaling, list[Variable]]] = {}
+        for offset in offsets if kind.arithmetic in _SCALINGS else ():
+            scaling = super()._scaling(offset)
+            self._held[offset] = scaling, [self.code.variable(term) for term in scaling.terms]
+
+    def move_to(self, column: Value) -> None:
+        self.column.set(column)
+        for offset, (_, variables) in self._held.items():
+            for variable, term in zip(variables, super()._scaling(offset).terms, strict=True):
+                variable.set(term)
+
+    def _scaling(self, offset: int) -> Scaling:
+        scaling, variables = self._held[offset]
+        return scaling._replace(terms=variables)

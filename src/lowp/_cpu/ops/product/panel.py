@@ -16,7 +16,7 @@ from lowp._cpu.kernels.registers import RegisterTile
 from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value, concatenate
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
-from lowp._cpu.ops.stage import VECTORS_AT_ONCE, StageCode, StageKind, wide_type
+from lowp._cpu.ops.stage import VECTORS_AT_ONCE, HeldStage, StageCode, StageKind, wide_type
 from lowp._cpu.program import Code, Scratch, Worker, report_overflow
 from lowp._cpu.sizes import parts
 
@@ -135,13 +135,19 @@ class PanelCode:
         return totals
 
     def store(
-        self, sums: Sequence[Sequence[Value]], row: Value, first: int, target: Runs, masked: bool = False
+        self,
+        stage: StageCode,
+        sums: Sequence[Sequence[Value]],
+        row: Value,
+        first: int,
+        target: Runs,
+        masked: bool = False,
     ) -> None:
         """Writes the results for rows of up to four vectors, from the block's `row` and the panel's column `first`."""
         columns = range(first, first + len(sums[0]) * self.isa.lanes)
         sums = self._with_bias(sums, columns) if self.late_bias else sums
         scales = [self.block.row_scale_at(self.terms, row + index) for index in range(len(sums))]
-        for index, results in enumerate(self.stage.apply(sums, columns[:: self.isa.lanes], scales)):
+        for index, results in enumerate(stage.apply(sums, columns[:: self.isa.lanes], scales)):
             place = target.start + target.stride * index + first * self.kind.result_bytes
             if masked:
                 self.isa.store_first(place, results, self.columns)
@@ -187,7 +193,7 @@ def _write_fused(
         a = Runs(function.a + row * function.a_stride, function.a_stride)
         sums = micro.multiply(panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips)
         direct, target = panel.destination(row, width, masked)
-        panel.store(sums, row, 0, target, masked)
+        panel.store(panel.stage, sums, row, 0, target, masked)
         panel.deliver(direct, row, height)
     function.code.leave(function.block.rows - function.block.rows % height)
 
@@ -228,10 +234,13 @@ def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed
     group = min(VECTORS_AT_ONCE * micro.lanes, micro.tile_columns)
     direct, target = panel.destination(row, panel.columns.round_up(group))
     for first in range(0, micro.tile_columns, group):
-        with code.when(panel.columns > first), code.loop(0, rows) as index:
-            line, offsets = work.sums + index * panel.sums_stride, range(first, first + group, micro.lanes)
-            sums = [(line + I32.size * offset).load(I32 * micro.lanes) for offset in offsets]
-            panel.store([sums], row + index, first, Runs(target.start + index * target.stride, 0))
+        with code.when(panel.columns > first):
+            offsets = range(first, first + group, micro.lanes)
+            stage = HeldStage(micro.isa, panel.kind, panel.terms.stage, panel.stage.column, offsets)
+            with code.loop(0, rows) as index:
+                line = work.sums + index * panel.sums_stride
+                sums = [(line + I32.size * offset).load(I32 * micro.lanes) for offset in offsets]
+                panel.store(stage, [sums], row + index, first, Runs(target.start + index * target.stride, 0))
     panel.deliver(direct, row, rows)
 
 
