@@ -19,7 +19,7 @@ A, B = RANDOM.integers(0, 256, (200, 41), np.uint8), RANDOM.integers(-128, 128, 
 RAW = A.astype(np.int64) @ B
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are x86's kernels")
 
-STEPS, SCALES, BIAS = np.arange(-128, 128, dtype=np.int8)[:, None], [0.25, 0.001004], [0, 120_000]
+STEPS, SCALES, BIAS = np.arange(-128, 128, dtype=np.int8)[:, None], [0.25, 0.001003], [0, 120_100]
 ONES, PROBE_SUMS = np.ones((1, 2), np.int8), STEPS + np.array(BIAS)
 
 

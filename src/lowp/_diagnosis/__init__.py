@@ -1,5 +1,6 @@
 """Why a result is not the exact one, in plain NumPy.
 
-`terms` lays a layer out as what it multiplies. From those, `faults` gives the sums of a faulty device, `roundings` its
-results, and `diagnose` a `report` of those that fit. `overflow` finds the sum that a stage refused.
+`terms` lays a layer out as what it multiplies. `faults` and `stage_faults` list each `suspect`, a device with one
+fault, and `roundings` gives its results. `search` finds those that fit, and `diagnose` makes a `report` of them.
+`overflow` finds the sum that a stage refused.
 """

@@ -24,9 +24,10 @@ class Report:
     exact: bool
     causes: list[str]
     _summary: str  # the causes, in short
+    _values: dict[str, str]  # for each fault among them that has a value, those that fit
     _counts: str
     _places: list[tuple[list[int], Any, Any, int]]  # with the observed and expected results, and the sum
-    _nearest: list[tuple[str, int]]  # with how many results each gets wrong
+    _nearest: list[tuple[str, int, str]]  # with how many results each gets wrong, and its fault's value
     _by_channel: dict[str, list[int]]
     _remark: str  # shown only if no cause fits
     _advice: list[str]
@@ -43,8 +44,10 @@ class Report:
         else:
             yield f"No one cause gives every result. {self._remark}".rstrip()
             yield from (f"  {cause} fits channels {runs(channels)}" for cause, channels in self._by_channel.items())
+        yield from (f"For {fault}, {values}." for fault, values in self._values.items())
         if self._nearest:
-            yield "Nearest misses: " + ", ".join(f"{cause} ({wrong:,} wrong)" for cause, wrong in self._nearest) + "."
+            misses = (f"{cause} ({wrong:,} wrong{value and ' if '}{value})" for cause, wrong, value in self._nearest)
+            yield f"Nearest misses: {', '.join(misses)}."
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

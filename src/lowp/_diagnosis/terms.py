@@ -59,11 +59,11 @@ class Terms(NamedTuple):
         """How many of a column's terms come from one pixel."""
         return self.x.shape[-1] // self.groups
 
-    def pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Rows, and columns of one group, that together cover the result once."""
+    def pieces(self, count: int | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Rows, and columns of one group, that together cover the result once, or else its first `count` rows."""
         depth, width = min(len(self.b), _DEPTH_STEP), self.b.shape[1] // self.groups
         column_step = max(min(width, _PIECE // max(depth, 1)), 1)
-        for rows in steps(self.x_zero_point.size, _PIECE // max(depth, column_step)):
+        for rows in steps(self.x_zero_point.size if count is None else count, _PIECE // max(depth, column_step)):
             for group in range(self.groups):
                 for columns in steps(width, column_step):
                     yield rows, group * width + columns
@@ -71,7 +71,7 @@ class Terms(NamedTuple):
     def zero_points(self, rows: np.ndarray) -> np.ndarray:
         return self.x_zero_point.flat[rows].astype(np.int64)[:, None]
 
-    def codes(self, rows: np.ndarray, ks: np.ndarray, column: int, padding: int | None = None) -> np.ndarray:
+    def codes(self, rows: np.ndarray, ks: np.ndarray, column: Any, padding: int | None = None) -> np.ndarray:
         """What `column`'s group multiplies by `b[ks]`. Padded pixels hold `padding`, or else the zero point."""
         place = [index[:, None] for index in np.unravel_index(rows, self.x_zero_point.shape)]
         if (window := self.window) is None:
@@ -101,6 +101,17 @@ class Terms(NamedTuple):
         for a, b in self.centred(rows, columns, padding):
             sums += (a @ b).astype(np.int64)
         return sums
+
+    def products(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """What each step of the depth adds to these rows' sums, in order."""
+        width = self.b.shape[1] // self.groups
+        firsts = np.arange(self.groups) * width
+        for ks in steps(len(self.b), max(_PIECE // (len(rows) * self.groups), 1)):
+            a = self.codes(rows, ks.repeat(self.groups), np.tile(firsts, len(ks))) - self.zero_points(rows)
+            a = a.reshape(len(rows), len(ks), self.groups, 1)
+            b = (self.b[ks] - self.b_zero_point).reshape(len(ks), self.groups, width)
+            for k in range(len(ks)):
+                yield (a[:, k] * b[k]).reshape(len(rows), -1)
 
 
 def _by_column(values: Any, n: int) -> np.ndarray:
