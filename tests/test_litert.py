@@ -87,7 +87,7 @@ def on_litert(name, dtype, kernels, scales, bias, w_offset):
     (x_scale, w_scale, y_scale), model, m, n = scales, Model(dtype), len(STEPS), len(bias)
     x, w, axis = STEPS.reshape(1, 1, m, 1), np.ones((n, 1, 1, 1), int), 0
     if name == "DEPTHWISE_CONV_2D":
-        x, w, axis = x.repeat(n, 3), w.T, 3
+        x, w, axis = x.repeat(n, 3), w.T, 3 * np.ndim(w_scale)  # XNNPACK leaves uint8 that names an axis
     elif name == "FULLY_CONNECTED":
         x, w = x.reshape(m, 1), w.reshape(n, 1)
     elif name == "BATCH_MATMUL":
