@@ -52,6 +52,18 @@ def test_the_boundary_is_exact(kernel, run, a_value, b_value):
         oracle.assert_same(found, oracle.matmul(a, b, **terms, bias=bias, output=stage))
 
 
+@pytest.mark.parametrize(("edge", "outward"), [(MOST, 1), (LEAST, -1)])
+def test_the_boundary_that_a_convolutions_own_weights_set_is_exact(kernel, edge, outward):
+    w = np.tile(np.int8([3, -2, 0, 1]), (5, 1, 1, 512))
+    x = np.tile(np.where(w[:1] * outward > 0, np.uint8(255), np.uint8(0)), (1, 3, 3, 1))
+    bias = np.zeros(5, np.int64)
+    bias[-1] = edge - oracle.conv2d(x, w, x_zero_point=100).item(0)
+    assert (lowp.conv2d(x, w, x_zero_point=100, bias=bias)[..., -1] == edge).all()
+    bias[-1] += outward
+    with pytest.raises(OverflowError, match="int32"):
+        lowp.conv2d(x, w, x_zero_point=100, bias=bias)
+
+
 def test_uint32_takes_from_zero_to_its_largest(kernel):
     a, stage = np.full(66051, 255, np.uint8), Accumulator(np.uint32)
     assert lowp.matmul(a, a, bias=[1020], output=stage) == 2**32 - 1
