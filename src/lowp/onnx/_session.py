@@ -7,9 +7,11 @@ from typing import Any
 
 from lowp._graph.model import Model, Step
 from lowp._graph.session import BaseSession
+from lowp._operations import ModelLayer, Operations
 from lowp.onnx._advice import why_no_integer_layer
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import standard_domain
+from lowp.onnx._operations import OnnxOperations
 from lowp.onnx._program import Program
 from lowp.onnx._reading import ModelSource, read_model
 
@@ -31,6 +33,13 @@ class Session(BaseSession):
         super().__init__(required, graph.outputs, graph.names, list(self._program.lowp_nodes()), optional)
         if not self.lowp_nodes:
             warnings.warn(f"nothing in this model runs on lowp, as {why_no_integer_layer(graph)}", stacklevel=2)
+
+    def layers(self) -> list[ModelLayer]:
+        """Each integer product and convolution, in order, as a prepared layer with the names of its tensors."""
+        return self._operations().layers()
+
+    def _operations(self) -> Operations:
+        return OnnxOperations(self._program.graph, self)
 
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
         plan = self._program.plan(names, feeds)

@@ -10,8 +10,10 @@ import numpy as np
 from lowp._graph.model import Model, Step
 from lowp._graph.session import BaseSession, Port
 from lowp._graph.tensor import Tensor
+from lowp._operations import ModelLayer, Operations
 from lowp.tflite import _products
 from lowp.tflite._file import File, ModelSource, read
+from lowp.tflite._operations import TfliteOperations
 from lowp.tflite._translate import translate
 
 _Shapes = tuple[tuple[int, ...], ...]
@@ -41,8 +43,16 @@ class Session(BaseSession):
             names=dict.fromkeys(tensors),
             lowp_nodes=[file.tensors[operator.outputs[0]].name for operator in products],
         )
+        self._file = file
         self._needed, self._fixed = [declared.name for declared in file.free_inputs], file.fixed_inputs
         self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, graphs))
+
+    def layers(self) -> list[ModelLayer]:
+        """Each integer product and convolution, in order, as a prepared layer with the names of its tensors."""
+        return self._operations().layers()
+
+    def _operations(self) -> Operations:
+        return TfliteOperations(self._file, self.lowp_nodes)
 
     def _arrays(self, feeds: dict[str, Any]) -> list[np.ndarray]:
         for name, shape in self._fixed.items():
