@@ -7,7 +7,8 @@ from tflite_models import cases
 
 import lowp
 
-PRODUCT_CASES = [name for name in cases.CASES if any(word in name for word in ("convolutions", "connected", "matmul"))]
+CODE_CASES = [name for name in cases.CASES if "float32" not in name]
+PRODUCT_CASES = [name for name in CODE_CASES if any(word in name for word in ("convolutions", "connected", "matmul"))]
 
 
 def replayed(session, feeds):

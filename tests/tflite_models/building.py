@@ -53,6 +53,28 @@ class Model:
         self.round_scales = seed % 2 == 1
         self.tensors, self.buffers, self.codes, self.operators = [], [table("Buffer")], [], []
         self.inputs, self.results, self.read, self.feeds = [], [], set(), {}
+        self.outputs = None  # or tensors, in place of those results
+        self.graphs, self.signatures = [self], []
+        self.runs = 1  # more for a model with state
+
+    def graph(self):
+        """Another graph of the same file."""
+        other = Model(self.random.randint(2**31))
+        other.buffers, other.codes, other.number = self.buffers, self.codes, len(self.graphs)
+        self.graphs.append(other)
+        return other
+
+    def sign(self, key, graph, inputs, outputs):
+        inputs, outputs = (
+            [table("TensorMap", Name=name, TensorIndex=x.index) for name, x in named.items()]
+            for named in (inputs, outputs)
+        )
+        number = self.graphs.index(graph)
+        signature = table("SignatureDef", SignatureKey=key, SubgraphIndex=number, Inputs=inputs, Outputs=outputs)
+        self.signatures.append(signature)
+
+    def feeds_in_turn(self):
+        return [{name: np.roll(value, 7 * run) for name, value in self.feeds.items()} for run in range(self.runs)]
 
     def tensor(self, dtype, scale=None, zero_point=0, shape=(), axis=0, **fields):
         quantization = None
@@ -84,10 +106,10 @@ class Model:
     def like(self, tensor):
         return self.tensor(tensor.dtype, tensor.scale, tensor.zero_point)
 
-    def add(self, kind, inputs, output=None, options=None, custom=None):
+    def add(self, kind, inputs, output=None, options=None, custom=None, **fields):
         """`output` is a tensor or a list of them, and is like the first input if left out. Lists become constants."""
         inputs = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs]
-        output = output or self.like(inputs[0])
+        output = self.like(inputs[0]) if output is None else output
         outputs = output if isinstance(output, list) else [output]
         number = getattr(tflite.BuiltinOperator, kind)
         numbers = {"BuiltinCode": number, "DeprecatedBuiltinCode": min(number, 127)}
@@ -99,23 +121,34 @@ class Model:
             Outputs=np.int32([y.index for y in outputs]),
             BuiltinOptions=options,
             BuiltinOptionsType=options and getattr(tflite.BuiltinOptions, options.kind),
+            **fields,
         )
         self.codes.append(code)
         self.operators.append(operator)
         self.read.update(x.index for x in inputs if x)
-        self.results += outputs
+        self.results += [y for y in outputs if y.dtype != "resource"]
         return output
 
-    def __bytes__(self):
-        graph = table(
+    def _table(self):
+        outputs = self.outputs or [y for y in self.results if y.index not in self.read]
+        return table(
             "SubGraph",
             Tensors=self.tensors,
             Inputs=np.int32([x.index for x in self.inputs]),
-            Outputs=np.int32([y.index for y in self.results if y.index not in self.read]),
+            Outputs=np.int32([y.index for y in outputs]),
             Operators=self.operators,
         )
+
+    def __bytes__(self):
         builder = flatbuffers.Builder()
-        model = table("Model", Version=3, OperatorCodes=self.codes, Subgraphs=[graph], Buffers=self.buffers)
+        model = table(
+            "Model",
+            Version=3,
+            OperatorCodes=self.codes,
+            Subgraphs=[graph._table() for graph in self.graphs],
+            Buffers=self.buffers,
+            SignatureDefs=self.signatures or None,
+        )
         builder.Finish(_write(builder, model), file_identifier=b"TFL3")
         return bytes(builder.Output())
 
@@ -133,12 +166,16 @@ class Model:
     def random_input(self, dtype, shape, reach=4):
         return self.input(self.codes_of(dtype, shape), *self.coding(dtype, reach))
 
+    def floats(self, shape, reach=1):
+        return self.random.uniform(-reach, reach, shape).astype(np.float32)
+
     def result(self, dtype, reach=4):
         return self.tensor(dtype, *self.coding(dtype, reach))
 
 
 def on_litert(content, feeds, names):
-    """Those tensors, from the reference kernels."""
+    """Those tensors, from the reference kernels. A list of feeds is run in turn, and all the results are joined."""
+    runs = feeds if isinstance(feeds, list) else [feeds]
     litert = pytest.importorskip("ai_edge_litert.interpreter")
     interpreter = litert.Interpreter(
         model_content=content,
@@ -146,11 +183,13 @@ def on_litert(content, feeds, names):
         experimental_preserve_all_tensors=True,
     )
     inputs = {details["name"]: details["index"] for details in interpreter.get_input_details()}
-    for name, value in feeds.items():
+    for name, value in runs[0].items():
         interpreter.resize_tensor_input(inputs[name], value.shape)
     interpreter.allocate_tensors()
-    for name, value in feeds.items():
-        interpreter.set_tensor(inputs[name], value)
-    interpreter.invoke()
-    indices = {details["name"]: details["index"] for details in interpreter.get_tensor_details()}
-    return [interpreter.get_tensor(indices[name]) for name in names]
+    indices, results = {details["name"]: details["index"] for details in interpreter.get_tensor_details()}, []
+    for each in runs:
+        for name, value in each.items():
+            interpreter.set_tensor(inputs[name], value)
+        interpreter.invoke()
+        results += [interpreter.get_tensor(indices[name]) for name in names]
+    return results

@@ -11,15 +11,17 @@ EVERY = ("int8", "uint8", "int16")
 SIGNED = ("int8", "int16")
 SAME, VALID = 0, 1
 CASES = {}
+EXACT = []  # the names of those whose every bit is LiteRT's; the others have floats that are only close
 
 
-def case(dtypes, **variants):
+def case(dtypes, exact=True, **variants):
     """Registers `function(model, dtype, **one value of each variant)`."""
 
     def register(function):
         for dtype, *values in itertools.product(dtypes, *variants.values()):
             name = "-".join([function.__name__, dtype, *map(str, values)])
             CASES[name] = partial(function, dtype=dtype, **dict(zip(variants, values, strict=True)))
+            EXACT.extend([name] * exact)
         return function
 
     return register
@@ -356,3 +358,107 @@ def joins_and_pads(m, dtype):
         m.add("TILE", [x, [1, 2, 1, 3]])
         m.add("DEPTH_TO_SPACE", [x], options=table("DepthToSpaceOptions", BlockSize=2))
         m.add("SPACE_TO_DEPTH", [x], options=table("SpaceToDepthOptions", BlockSize=2))
+
+
+@case(["int8", "uint8"])
+def log_softmax(m, dtype):
+    for reach, shape in [
+        (1, (300, 3)),
+        (8, (2, 200, 33)),
+        (3, (20, 1000)),
+        (20, (400, 9)),
+        (300, (50, 9)),
+        (4, (9, 1)),
+    ]:
+        m.add("LOG_SOFTMAX", [m.random_input(dtype, shape, reach)], m.tensor(dtype, 1 / 16, np.iinfo(dtype).max))
+
+
+@case(["int8", "int16", "int32"])
+@case(["float32"], exact=False)
+def floor_division(m, dtype):
+    step = 0.1 if dtype == "float32" else 1  # tenths put quotients beside whole numbers
+    a = m.input((np.arange(-60, 60)[:, None] * step).astype(dtype))
+    b = m.input((np.delete(np.arange(-9, 10), 9) * step).astype(dtype))
+    m.add("FLOOR_DIV", [a, b])
+    m.add("FLOOR_MOD", [a, b])
+
+
+@case(["int8", "uint8"])
+def comparisons_of_codes(m, dtype):
+    a, b = (m.input(every_code(dtype).reshape(shape), *m.coding(dtype, 4)) for shape in [(-1, 1), (-1,)])
+    for kind in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"):
+        m.add(kind, [a, b], m.tensor("bool"))
+
+
+@case(["bool"])
+def logic(m, dtype):
+    a, b = (m.input(m.random.random((6, 3)) < 0.6) for _ in range(2))
+    for kind in ("LOGICAL_AND", "LOGICAL_OR"):
+        m.add(kind, [a, b])
+    for kind in ("REDUCE_ANY", "REDUCE_ALL"):
+        rows = m.add(kind, [a, [1]], options=table("ReducerOptions"))
+    x, y = (m.input(m.floats((6, 3))) for _ in range(2))
+    for condition in (a, rows):
+        m.add("SELECT", [condition, x, y], m.like(x))
+
+
+@case(["int8", "float32"])
+def indexing(m, dtype):
+    x = m.input(m.random.randint(-9, 9, (4, 6, 5)).astype(dtype), 0.5 if dtype == "int8" else None)
+    for shape in [(3, 1), (2, 7, 2), (3,)]:
+        m.add("GATHER_ND", [x, m.input(m.random.randint(0, 4, shape).astype(np.int32))])
+    m.add("GATHER_ND", [x, np.int64([[0, 5, 1]])])
+    for axis, shared, shape in [(1, 1, (4, 3)), (2, 1, (4, 2, 3)), (2, -1, (4, 6, 2))]:
+        options = table("GatherOptions", Axis=axis, BatchDims=shared)
+        m.add("GATHER", [x, m.input(m.random.randint(0, 5, shape).astype(np.int32))], options=options)
+    m.add("TOPK_V2", [x, 3], [m.like(x), m.tensor("int32")])
+    m.add("REVERSE_V2", [x, [1]])
+    update = m.input(m.random.randint(20, 30, (2, 6, 3)).astype(dtype), x.scale)
+    m.add("DYNAMIC_UPDATE_SLICE", [x, update, [1, -3, 4]])
+    on, off = (m.constant(np.array(value, dtype)) for value in (3, -1))
+    for axis in (-1, 0):
+        inputs = [m.input(np.int32([[0, 2], [-1, 9]])), 4, on, off]
+        m.add("ONE_HOT", inputs, m.tensor(dtype), table("OneHotOptions", Axis=axis))
+
+
+@case(["int32", "float32"])
+def sizes_and_sums(m, dtype):
+    x = m.input(m.floats((2, 3), 50).astype(dtype))
+    m.add("ADD_N", [x, m.add("ZEROS_LIKE", [x]), m.add("NEG", [x]), x, x])
+    m.add("RANK", [x], m.tensor("int32"))
+    m.add("BROADCAST_ARGS", [[3, 1, 2], [5, 1]])
+    for terms in [(2, 30, 1.1), (9, -4, -3)]:
+        m.add("RANGE", [np.array(term).astype(dtype) for term in terms])
+
+
+@case(["int8"])
+def a_dilated_convolution_in_one_dimension(m, dtype):
+    """As converters leave it when they do not fold the dilation into the convolution."""
+    blocks = m.add("SPACE_TO_BATCH_ND", [m.random_input(dtype, (2, 21, 5)), [4], [[4, 7]]])
+    x, options = m.add("EXPAND_DIMS", [blocks, 1]), window("Conv2DOptions", VALID, (1, 1), (1, 1))
+    y = m.add("CONV_2D", [x, *weights(m, x, (7, 1, 3, 5), 0, 15, "plain")], m.result(dtype), options)
+    m.add("BATCH_TO_SPACE_ND", [m.add("RESHAPE", [y, [8, 6, 7]]), [4], [[0, 3]]])
+
+
+@case(["int8", "uint8"])
+def multipliers_far_out_of_range(m, dtype):
+    """A dead layer's output has a tiny scale. LiteRT's 32-bit arithmetic then wraps."""
+    # With this scale the bias's is exact, which LiteRT checks against the output's.
+    x = m.input(m.codes_of(dtype, (2, 6, 6, 8)), 2.0**-5, m.coding(dtype, 1)[1])
+    for scale in (1e-6, 7.8e-9, 3e-12, 1e-15, 2.0**-45, 1e-30):
+
+        def dead(scale=scale):
+            return m.tensor(dtype, scale, m.coding(dtype, 1)[1])
+
+        m.add("MUL", [x, x], dead())
+        for kind in ("RELU", "QUANTIZE"):
+            m.add(kind, [x], dead())
+        m.add("MEAN", [x, [1, 2]], dead(), table("ReducerOptions"))
+        options = window("Conv2DOptions", SAME, (1, 1), (1, 1))
+        m.add("CONV_2D", [x, *weights(m, x, (8, 3, 3, 8), 0, 72, "plain")], dead(), options)
+        options = window("DepthwiseConv2DOptions", SAME, (1, 1), (1, 1), DepthMultiplier=1)
+        m.add("DEPTHWISE_CONV_2D", [x, *weights(m, x, (1, 3, 3, 8), 3, 9, "plain")], dead(), options)
+        for form in ("plain", "per_tensor"):
+            m.add("FULLY_CONNECTED", [x, *weights(m, x, (8, 8), 0, 8, form)], dead(), table("FullyConnectedOptions"))
+        if dtype == "int8":
+            m.add("BATCH_MATMUL", [x, x], dead(), table("BatchMatMulOptions", AdjY=True))

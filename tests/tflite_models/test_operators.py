@@ -13,7 +13,8 @@ from tflite_models import cases, record
 from tflite_models.building import Model, on_litert, table
 
 import lowp
-from lowp.tflite._translate import TRANSLATORS
+from lowp.tflite._translate import CONTROL
+from lowp.tflite._translators import KINDS
 
 ROOT = Path(__file__).parents[2]
 PUBLISHED = ROOT.parent / "shared" / "models"
@@ -21,34 +22,48 @@ RECORDED = json.loads(record.PATH.read_text())
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="LiteRT's floats differ elsewhere")
 
 
-@pytest.mark.parametrize("name", cases.CASES)
+def run(model):
+    session = lowp.tflite.Session(bytes(model))
+    return [y for feeds in model.feeds_in_turn() for y in session.run([y.name for y in model.results], feeds)]
+
+
+@pytest.mark.parametrize("name", cases.EXACT)
 def test_a_case_gives_the_bits_recorded_from_litert(name):
     for seed, recorded in zip(record.SEEDS, RECORDED[name].split(), strict=True):
         model = cases.build(name, seed)
-        found = lowp.tflite.Session(bytes(model)).run([y.name for y in model.results], model.feeds)
+        found = run(model)
         if record.digest(found) != recorded:
             if find_spec("ai_edge_litert"):  # it can show where they differ
-                for y, ours, theirs in zip(model.results, found, record.expected(name, seed), strict=True):
+                for y, ours, theirs in zip(model.results * model.runs, found, record.expected(name, seed), strict=True):
                     np.testing.assert_array_equal(ours, theirs, y.name, strict=True)
             pytest.fail(f"seed {seed} differs from its record; if the case has changed, see record.py")
 
 
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name not in cases.EXACT])
+def test_a_case_of_floats_is_close_to_litert(name):
+    expected, model = record.expected(name, 0), cases.build(name)
+    for y, ours, theirs in zip(model.results * model.runs, run(model), expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=y.name)
+
+
 @on_x86
 def test_the_records_are_what_litert_gives():
-    assert {name: record.digest(record.expected(name, 0)) for name in cases.CASES} == {
+    assert {name: record.digest(record.expected(name, 0)) for name in cases.EXACT} == {
         name: digests.split()[0] for name, digests in RECORDED.items()
     }
 
 
 def test_the_cases_and_the_docs_cover_every_operator():
+    kinds = {"CUSTOM" if kind.startswith("custom") else kind for kind in (*KINDS, *CONTROL)}
     tested = {code.fields["BuiltinCode"] for name in cases.CASES for code in cases.build(name).codes}
-    assert tested == {getattr(tflite.BuiltinOperator, kind) for kind in TRANSLATORS}
+    assert tested == {getattr(tflite.BuiltinOperator, kind) for kind in kinds}
     rows = re.findall(
         r"^\| (.*?) \|",
         (ROOT / "docs" / "tflite.md").read_text("utf-8").split("## Operators")[1].split("\n## ")[0],
         re.M,
     )
-    assert set(re.findall(r"\b[A-Z][A-Z\d_]+\b", " ".join(rows))) == set(TRANSLATORS)
+    assert set(re.findall(r"\b[A-Z][A-Z\d_]+\b", " ".join(rows))) == kinds - {"CUSTOM"}
 
 
 def test_int4_depthwise_weights_equal_the_same_values_in_int8():

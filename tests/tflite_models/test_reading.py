@@ -1,8 +1,7 @@
-"""Files as other tools write them, and the advice that comes with a refusal."""
+"""Files as other tools write them."""
 
 import numpy as np
 import pytest
-from tflite_models import cases
 from tflite_models.building import Model, on_litert, table
 
 import lowp
@@ -17,11 +16,10 @@ def test_either_field_names_an_operator(kind, expected, absent):
     assert lowp.tflite.Session(bytes(m)).run(None, m.feeds)[0].tolist() == expected
 
 
-def test_a_variable_tensor_is_named_as_unsupported():
+def test_a_variable_tensor_starts_at_a_real_zero():
     m = Model()
-    m.add("ADD", [m.random_input("int8", (2,)), m.tensor("int8", 1, shape=(2,), IsVariable=True)])
-    with pytest.raises(ValueError, match="ADD on variable int8"):
-        lowp.tflite.Session(bytes(m))
+    m.add("ADD", [m.input(np.int8([3, -4]), 1), m.tensor("int8", 1, 9, shape=(2,), IsVariable=True)])
+    assert lowp.tflite.Session(bytes(m)).run(None, m.feeds)[0].tolist() == [3, -4]
 
 
 RECODING = {
@@ -59,26 +57,3 @@ def test_litert_refuses_that_too(kind, coding):
     m = recoding(kind, *coding)
     with pytest.raises(RuntimeError, match=r"params\.(scale|zero_point) !="):
         on_litert(bytes(m), m.feeds, [])
-
-
-def refusal(m):
-    with pytest.raises(ValueError, match="does not support") as caught:
-        lowp.tflite.Session(bytes(m))
-    return str(caught.value)
-
-
-@pytest.mark.parametrize("weights", [(np.ones((2, 4), np.float32),), (np.ones((2, 4), np.int8), 0.5)])
-def test_a_product_of_floats_is_told_of_quantized_copies(weights):
-    m = Model()
-    m.add("FULLY_CONNECTED", [m.input(np.ones((1, 4), np.float32)), m.constant(*weights)])
-    assert "use a full-integer copy" in refusal(m)
-
-
-@pytest.mark.parametrize("ends_in_floats", [False, True])
-def test_a_model_of_codes_is_not_told_to_quantize(ends_in_floats):
-    m = Model()
-    x = m.random_input("int8", (1, 4))
-    x = m.add("FULLY_CONNECTED", [x, *cases.weights(m, x, (5, 4), 0, 4, "plain")])
-    m.add("CUSTOM", [m.add("DEQUANTIZE", [x], m.tensor("float32")) if ends_in_floats else x], custom="Detect")
-    assert "on LiteRT" in refusal(m)
-    assert "representative" not in refusal(m)

@@ -145,10 +145,10 @@ def test_every_unsupported_operator_is_named_at_load():
     x = m.input(np.zeros((1, 4), np.float32))
     for _ in range(2):
         x = m.add("SIN", [x])
-    x = m.add("CUSTOM", [m.add("SOFTMAX", [x])], custom="Mine")
-    m.add("DEQUANTIZE", [m.constant(np.zeros(2, np.float16))], m.like(x))
+    m.add("ADD", [x, m.constant(np.zeros(4, np.float16))])
     m.add("MUL", [codes := m.random_input("int16", (2,)), codes], m.result("int8"))
-    expected = r"SIN \(2 times\), SOFTMAX on float32, custom operator 'Mine', DEQUANTIZE on float16, MUL from int16 to"
+    m.add("SQUARE", [codes])
+    expected = r"SIN \(2 times\), ADD on float16, MUL from int16 to int8, SQUARE on int16. Run this model on LiteRT"
     with pytest.raises(ValueError, match=expected):
         lowp.tflite.Session(bytes(m))
 

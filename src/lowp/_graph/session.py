@@ -23,11 +23,16 @@ class Port(NamedTuple):
     shape: list[int | str | None] | None  # a size that may vary is a name or None
     type: str  # such as "tensor(int8)"
     dtype: np.dtype | None  # None for what is not a tensor
+    scale: float | list[float] | None = None  # None unless the port holds codes; a list if each channel has its own
+    zero_point: int | list[int] | None = None
 
     @classmethod
     def of(cls, name: str, shape: Sequence[int | str | None] | None, dtype: np.dtype) -> Port:
         type_name = _TYPE_NAMES.get(dtype.name, dtype.name)
         return cls(name, None if shape is None else list(shape), f"tensor({type_name})", dtype)
+
+    def coded(self, scale: Any, zero_point: Any) -> Port:
+        return self._replace(scale=np.squeeze(scale).tolist(), zero_point=np.squeeze(zero_point).tolist())
 
 
 class Explanation(list[Step]):
@@ -62,6 +67,7 @@ class BaseSession(ABC):
         self._output_names = tuple(port.name for port in outputs)
         self._names, self._lowp_nodes = names, tuple(lowp_nodes)
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
+        self._variables: dict[str, np.ndarray] = {}  # those that have left their first values
         self._shortcut: tuple[Model, Sequence[str]] | None = None
 
     @abstractmethod
@@ -82,12 +88,16 @@ class BaseSession(ABC):
         return list(self._lowp_nodes)
 
     def get_inputs(self) -> list[Port]:
-        """The inputs, each with a `name`, a `shape` and a `type`."""
+        """The inputs, each with a `name`, a `shape` and a `type`, and for codes a `scale` and a `zero_point`."""
         return list(map(_private_copy, self._inputs))
 
     def get_outputs(self) -> list[Port]:
-        """The outputs, each with a `name`, a `shape` and a `type`."""
+        """The outputs, with the same fields as the inputs."""
         return list(map(_private_copy, self._outputs))
+
+    def reset(self) -> None:
+        """Gives a stateful model's variables their first values again."""
+        self._variables = {}
 
     def run(
         self,
@@ -162,7 +172,7 @@ class BaseSession(ABC):
 
 
 def _private_copy(port: Port) -> Port:
-    return port._replace(shape=None if port.shape is None else list(port.shape))
+    return Port._make(list(field) if isinstance(field, list) else field for field in port)
 
 
 def _only(name: str, value: Any, alias: str, alias_value: Any) -> Any:

@@ -12,6 +12,7 @@ from lowp.onnx._advice import why_no_integer_layer
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import standard_domain
 from lowp.onnx._operations import OnnxOperations
+from lowp.onnx._ports import coded_input, coded_output
 from lowp.onnx._program import Program
 from lowp.onnx._reading import ModelSource, read_model
 
@@ -28,9 +29,10 @@ class Session(BaseSession):
         opsets = {standard_domain(opset.domain): opset.version for opset in model.opset_import}
         graph = Graph(model.graph, opsets, initializers)
         self._program = Program(graph)
-        required = [port for name, port in graph.inputs.items() if name not in graph.constants]
+        required = [coded_input(graph, port) for name, port in graph.inputs.items() if name not in graph.constants]
         optional = [port for name, port in graph.inputs.items() if name in graph.constants]
-        super().__init__(required, graph.outputs, graph.names, list(self._program.lowp_nodes()), optional)
+        outputs = [coded_output(graph, port) for port in graph.outputs]
+        super().__init__(required, outputs, graph.names, list(self._program.lowp_nodes()), optional)
         if not self.lowp_nodes:
             warnings.warn(f"nothing in this model runs on lowp, as {why_no_integer_layer(graph)}", stacklevel=2)
 

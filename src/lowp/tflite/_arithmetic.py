@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from lowp._graph import functions
-from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUMBERS
+from lowp._graph import build, functions
+from lowp._graph.primitives import BOOL, FLOAT32, INT8, INT16, INT32, INT64, NUMBERS, UINT8
 from lowp._graph.sizes import count
-from lowp._graph.tensor import Tensor, apply, clip, constant, maximum, minimum, select
+from lowp._graph.tensor import Tensor, apply, clip, constant, fma, maximum, minimum, select
 from lowp._spec.checks import check_dtype, limits
 from lowp.tflite._fixed_point import Multiplier, reciprocal, rescale, round_floats, shift_far_right, shift_right, times
 from lowp.tflite._node import (
@@ -121,6 +121,34 @@ def _divide(node: Node) -> Tensor:
     return node.to_codes(shift_far_right(scaled, maximum(halvings + headroom - multiplier.exponent, 0)), activation)
 
 
+def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """A quotient of integers is truncated, and one of floats may be rounded up to a whole number."""
+    quotient = apply("floor", a / b) if a.dtype == FLOAT32 else a / b
+    rest = _remainder(a, b, quotient)
+    return quotient - (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).cast(a.dtype)
+
+
+def _remainder(a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
+    return fma(-quotient, b, a) if a.dtype == FLOAT32 else a - quotient * b
+
+
+def _floor_remainder(node: Node) -> Tensor:
+    a, b = _operands(node)
+    return _remainder(a, b, _floor_quotient(a, b))
+
+
+def _add_all(node: Node) -> Tensor:
+    return sum(node.all_inputs()[1:], node.input(0, _PLAIN))
+
+
+def _select(node: Node) -> Tensor:
+    """In the first version, a vector of conditions chooses whole rows."""
+    condition, if_true = node.input(0), node.input(1)
+    if node.kind == "SELECT" and condition.ndim == 1 < if_true.ndim:
+        condition = build.reshape(condition, (-1, *[1] * (if_true.ndim - 1)))
+    return select(condition, if_true, node.input(2))
+
+
 def _squared_difference(node: Node) -> Tensor:
     a, b = _operands(node, (INT8, INT32, FLOAT32))
     if a.dtype in _PLAIN:
@@ -132,7 +160,9 @@ def _squared_difference(node: Node) -> Tensor:
 
 
 def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
-    a, b = _operands(node, (BOOL, *_PLAIN))
+    a, b = _operands(node, (BOOL, INT8, UINT8, *_PLAIN))
+    if a.dtype in CODES:
+        a, b = (rescale(centred(x), Multiplier.of(scale_of(x)), 8) for x in (a, b))
     return apply(primitive, b, a) if swap else apply(primitive, a, b)
 
 
@@ -159,6 +189,9 @@ TRANSLATORS: dict[str, Translator] = {
     "SUB": partial(_add_or_subtract, "subtract", "SubOptions"),
     "MUL": _multiply,
     "DIV": _divide,
+    "FLOOR_DIV": lambda node: _floor_quotient(*_operands(node)),
+    "FLOOR_MOD": _floor_remainder,
+    "ADD_N": _add_all,
     "SQUARED_DIFFERENCE": _squared_difference,
     "MAXIMUM": lambda node: maximum(*_operands(node)),
     "MINIMUM": lambda node: minimum(*_operands(node)),
@@ -170,7 +203,10 @@ TRANSLATORS: dict[str, Translator] = {
     "GREATER": partial(_compare, "less", swap=True),
     "GREATER_EQUAL": partial(_compare, "less_equal", swap=True),
     "LOGICAL_NOT": lambda node: ~node.input(0, [BOOL]),
-    "SELECT_V2": lambda node: select(node.input(0), node.input(1), node.input(2)),
+    "LOGICAL_AND": lambda node: apply("and", *_operands(node, (BOOL,))),
+    "LOGICAL_OR": lambda node: apply("or", *_operands(node, (BOOL,))),
+    "SELECT": _select,
+    "SELECT_V2": _select,
     "CAST": lambda node: node.input(0).cast(node.dtype),
     "QUANTIZE": _quantize,
     "DEQUANTIZE": _dequantize,

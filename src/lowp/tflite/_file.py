@@ -1,12 +1,13 @@
-"""A .tflite file's main graph as plain data. Each call into the schema is slow, so few fields are read."""
+"""One graph of a .tflite file, as plain data. Each call into the schema is slow, so few fields are read."""
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,6 +33,7 @@ _OPERATORS, _TYPES = _names(tflite.BuiltinOperator), _names(tflite.TensorType)
 _CODED = ("int4", "int8", "uint8", "int16")
 _DTYPES = {name: np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")}
 _DTYPES["int4"] = _DTYPES["int8"]
+_DTYPES["resource"] = _DTYPES["int32"]  # a variable's handle is its number
 _BUILTIN_CODE = 10  # its place in the vtable of an OperatorCode
 _EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4  # every field of it has its default
 
@@ -45,6 +47,15 @@ class Declared(NamedTuple):
     dtype: np.dtype | None  # None for a type that lowp lacks
     coding: Coding | None
     value: np.ndarray | None
+    is_variable: bool = False  # it keeps its value from run to run, and a recurrent operator writes to it
+
+
+class Signature(NamedTuple):
+    """A named way to call the model. It has its own names for its graph's inputs and outputs."""
+
+    graph: int
+    inputs: dict[str, int]
+    outputs: dict[str, int]
 
 
 class Operator(NamedTuple):
@@ -52,6 +63,10 @@ class Operator(NamedTuple):
     inputs: list[int]  # -1 for one that is left out
     outputs: list[int]
     table: Any
+
+    @property
+    def is_custom(self) -> bool:
+        return self.kind.startswith("custom operator")
 
     @property
     def has_options(self) -> bool:
@@ -74,7 +89,8 @@ def check_shape(name: str, shape: Sequence[Any]) -> None:
         )
 
 
-def read(source: ModelSource) -> File:
+def read(source: ModelSource, signature: str | None = None) -> File:
+    """The first graph, or that of a signature."""
     if isinstance(source, bytes | bytearray | memoryview):
         data, name = bytes(source), "path_or_bytes"
     elif isinstance(source, str | os.PathLike):
@@ -84,9 +100,16 @@ def read(source: ModelSource) -> File:
     if data[4:8] != b"TFL3":
         raise ValueError(f"{name} is not a .tflite model: its bytes 4 to 7 are {data[4:8]!r}, not b'TFL3'")
     try:
-        return File(data)
+        file = File(data)
+        if not file.outputs:
+            raise ValueError("it has no output")
+        if signature is None:
+            return file
+        if signature in (signatures := file.named_signatures()):
+            return File(data, signatures[signature].graph, signatures[signature])
     except DAMAGE as error:
         raise ValueError(f"{name} is a damaged .tflite model; download or convert it again: {error}") from error
+    raise ValueError(f"signature must be None or one that the model has, {list(signatures)}, not {signature!r}")
 
 
 def vector(found: Any) -> np.ndarray:
@@ -95,26 +118,89 @@ def vector(found: Any) -> np.ndarray:
 
 
 class File:
-    """Constants are views of `data`."""
+    """The graph numbered `number`. Constants are views of `data`. A `signature` renames the inputs and outputs."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._model = data, tflite.Model.GetRootAs(data)
+    def __init__(self, data: bytes, number: int = 0, signature: Signature | None = None) -> None:
+        self.data, self.number, self._model = data, number, tflite.Model.GetRootAs(data)
         self._allowance = 4 * len(data)
-        if self._model.Version() != 3 or not self._model.SubgraphsLength():
+        self.graph_count = self._model.SubgraphsLength()
+        if self._model.Version() != 3 or not self.graph_count:
             raise ValueError(f"it needs schema version 3 and a graph, but has version {self._model.Version()}")
-        graph = self._model.Subgraphs(0)
+        if not 0 <= number < self.graph_count:
+            raise ValueError(f"it refers to graph {number}, but has {self.graph_count}")
+        self._table = graph = self._model.Subgraphs(number)
+        self._graphs = {number: self}
         self._buffer_count = self._model.BuffersLength()
         self._taken_names: set[str] = set()
+        renamed = [*signature.inputs.items(), *signature.outputs.items()] if signature else []
+        self._signature_names: dict[int, str] = {}
+        for name, index in renamed:
+            self._signature_names.setdefault(index, self._unique(name, index))
         self.tensors = [self._tensor(graph.Tensors(i), i) for i in range(graph.TensorsLength())]
         self.inputs, self.outputs = self._indices(graph.InputsAsNumpy()), self._indices(graph.OutputsAsNumpy())
-        if not self.outputs or len(set(self.inputs)) < len(self.inputs):
-            raise ValueError("it has no output, or lists an input twice")
+        if signature:
+            self.outputs = self._indices(np.array([*signature.outputs.values()], np.int64))
+        if len(set(self.inputs)) < len(self.inputs):
+            raise ValueError("it lists an input twice")
         kinds = {i: self._kind(self._model.OperatorCodes(i)) for i in range(self._model.OperatorCodesLength())}
         self.operators = [self._operator(graph.Operators(i), kinds) for i in range(graph.OperatorsLength())]
-        self.signatures = {i: self._signature(graph.Tensors(i), i) for i in (*self.inputs, *self.outputs)}
+        self.signatures = {i: self.open_shape(i) for i in (*self.inputs, *self.outputs)}
         self.fixed_inputs: dict[str, list[int]] = {}
         self._fix_output_shapes()
-        self.free_inputs = [self.tensors[i] for i in self.inputs if self.tensors[i].name not in self.fixed_inputs]
+
+    @property
+    def free_inputs(self) -> list[Declared]:
+        """Those that each run is given."""
+        inputs = [self.tensors[index] for index in self.inputs]
+        return [
+            declared for declared in inputs if declared.name not in self.fixed_inputs and declared.dtype is not None
+        ]
+
+    def graph(self, number: int) -> File:
+        """Another graph of the same file."""
+        if number not in self._graphs:
+            other = File(self.data, number)
+            other._graphs = self._graphs
+            self._graphs[number] = other
+        return self._graphs[number]
+
+    def resized(self, shapes: Mapping[int, tuple[int, ...]]) -> File:
+        """As if it declared these shapes for its inputs, by index."""
+        other = copy.copy(self)
+        other.tensors = [d._replace(shape=shapes[i]) if i in shapes else d for i, d in enumerate(self.tensors)]
+        other.signatures = self.signatures | {index: list(shape) for index, shape in shapes.items()}
+        return other
+
+    def named_signatures(self) -> dict[str, Signature]:
+        def tensors(entry: Any, count: int) -> dict[str, int]:
+            self._spend(count)
+            return {self._text(entry(i).Name()): entry(i).TensorIndex() for i in range(count)}
+
+        tables = [self._model.SignatureDefs(i) for i in range(self._model.SignatureDefsLength())]
+        return {
+            self._text(table.SignatureKey()): Signature(
+                table.SubgraphIndex(),
+                tensors(table.Inputs, table.InputsLength()),
+                tensors(table.Outputs, table.OutputsLength()),
+            )
+            for table in tables
+        }
+
+    def tensor_table(self, index: int) -> Any:
+        """The schema's own record, for the fields that `Declared` lacks."""
+        return self._table.Tensors(index)
+
+    def open_shape(self, index: int) -> list[int | None]:
+        """A tensor's shape, with None for each size that may vary."""
+        shape, signature = self.tensors[index].shape, vector(self.tensor_table(index).ShapeSignatureAsNumpy())
+        if len(signature) != len(shape):
+            return list(shape)
+        return [None if wanted < 0 else size for size, wanted in zip(shape, signature, strict=True)]
+
+    def intermediates(self, operator: Operator) -> list[Declared]:
+        """Tensors that only carry the scales of an operator's inner results."""
+        indices = vector(operator.table.IntermediatesAsNumpy())[:16].tolist()
+        return [self.tensors[index] for index in indices]
 
     def _fix_output_shapes(self) -> None:
         """A layer cut from a model may have its output shape as an input. That takes the one value that it declares."""
@@ -154,18 +240,14 @@ class File:
             raise ValueError(f"it refers to operator code {code}, but has {len(kinds)}")
         return Operator(kinds[code], inputs, outputs, table)
 
-    def _signature(self, table: Any, index: int) -> list[int | None]:
-        """The shape, with None for each size that may vary."""
-        shape, signature = self.tensors[index].shape, vector(table.ShapeSignatureAsNumpy())
-        if len(signature) != len(shape):
-            return list(shape)
-        return [None if wanted < 0 else size for size, wanted in zip(shape, signature, strict=True)]
-
-    def _tensor(self, table: Any, index: int) -> Declared:
-        name = self._text(table.Name())
+    def _unique(self, name: str, index: int) -> str:
         while not name or name in self._taken_names:
             name += f"#{index}"
         self._taken_names.add(name)
+        return name
+
+    def _tensor(self, table: Any, index: int) -> Declared:
+        name = self._signature_names.get(index) or self._unique(self._text(table.Name()), index)
         shape = tuple(vector(table.ShapeAsNumpy())[: MAX_RANK + 1].tolist())
         check_shape(repr(name), shape)
         type_name = _TYPES.get(table.Type(), "unknown").lower()
@@ -175,12 +257,14 @@ class File:
         stored = self._buffer(table.Buffer())
         if stored.size and table.Sparsity():
             type_name = f"sparse {type_name}"
-        if table.IsVariable():
-            type_name = f"variable {type_name}"
+        if stored.size and type_name == "float16":  # weights, which only DEQUANTIZE reads
+            return Declared(name, shape, type_name, _DTYPES["float32"], None, self._halves(stored, shape))
         if type_name not in _DTYPES:
             return Declared(name, shape, type_name, None, None, None)
         coding = quantization and self._coding(quantization, name, shape)
-        has_value = stored.size or 0 in shape
+        if table.IsVariable():
+            return Declared(name, shape, type_name, _DTYPES[type_name], coding, None, is_variable=True)
+        has_value = (stored.size or 0 in shape) and type_name != "resource"
         value = self._value(stored, name, shape, type_name) if has_value else None
         return Declared(name, shape, type_name, _DTYPES[type_name], coding, value)
 
@@ -193,7 +277,11 @@ class File:
         inline = vector(buffer.DataAsNumpy())
         if inline.size or (offset := buffer.Offset()) <= 1:
             return inline
-        return np.frombuffer(self._data, np.uint8, buffer.Size(), offset)
+        return np.frombuffer(self.data, np.uint8, buffer.Size(), offset)
+
+    def _halves(self, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        self._spend(stored.size // 16)
+        return np.frombuffer(stored, np.float16, math.prod(shape)).astype(np.float32).reshape(shape)
 
     def _value(self, stored: np.ndarray, name: str, shape: tuple[int, ...], type_name: str) -> np.ndarray:
         count, dtype = math.prod(shape), _DTYPES[type_name]

@@ -21,8 +21,8 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def of(cls, real: Any) -> Multiplier:
-        if not abs(real) < 2**31 - 0.5:
-            raise ValueError(f"its scales give the multiplier {real}, which must be under 2**31")
+        if not math.isfinite(real):
+            raise ValueError(f"its scales give the multiplier {real}, which must be finite")
         mantissa, exponent = math.frexp(real)
         fraction = int(math.copysign(math.floor(abs(mantissa) * 2**31 + 0.5), mantissa))
         if fraction == 2**31:
@@ -75,9 +75,9 @@ def shift_left(x: Tensor, bits: int) -> Tensor:
 
 
 def rescale(x: Tensor, multiplier: Multiplier, headroom: int = 0) -> Tensor:
-    """`x << headroom` times `multiplier`, rounded twice as by `FixedPoint`."""
+    """`x << headroom` times `multiplier`, rounded twice as by `FixedPoint`. A large one wraps, as on x86."""
     left, right = headroom + max(multiplier.exponent, 0), max(-multiplier.exponent, 0)
-    if multiplier.fraction == 2**30 and left:  # the usual case for one operand of a sum, and exact
+    if multiplier.fraction == 2**30 and 0 < left <= headroom + 1:  # the usual case for one operand of a sum, and exact
         return shift_right(x << left - 1 if left > 1 else x, right)
     return shift_right(times(x << left if left else x, multiplier.fraction), right)
 
@@ -98,14 +98,41 @@ def exp_of_negative(x: Tensor) -> Tensor:
 
 
 def reciprocal(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`1 / x` as a fraction in Q0 and a right shift, for `x` above 0, by three of Newton's steps in Q2."""
+    """`1 / x` as a fraction in Q0 and a right shift, for `x` above 0."""
     zeros = apply("leading_zeros", x)
-    half = x << zeros - 1  # from 1/2 to 1
+    return _half_over(x << zeros - 1), 31 - zeros
+
+
+def _half_over(half: Tensor) -> Tensor:
+    """`0.5 / half` in Q0, for `half` from 1/2 to 1, by three of Newton's steps in Q2."""
     estimate = fixed(48 / 17, 2) + times(half, fixed(-32 / 17, 2))
     for _ in range(3):
         error = fixed(1, 2) - times(half, estimate)
         estimate = estimate + (times(estimate, error) << 2)
-    return shift_left(estimate, 1), 31 - zeros
+    return shift_left(estimate, 1)
+
+
+def _half_sum(a: Tensor, b: int) -> Tensor:
+    """Rounded up, and never overflowing."""
+    return (a >> 1) + (b >> 1) + ((a | b) & 1)
+
+
+def log_of_sum(x: Tensor) -> Tensor:
+    """From Q12, at least 1, to Q5. Powers of sqrt(2) come out, and a rational function does what is left."""
+    root_half, centre, fourth_root = fixed(0.5**0.5, 0), fixed(0.5**0.25, 0), 2**0.25
+    zeros = apply("leading_zeros", x)
+    room = apply("leading_zeros", times(x, root_half)) - 1
+    unshifted = select(room < zeros, x << room, ALMOST_ONE)
+    rest = minimum(shift_left(times(x << zeros - 1, root_half), 1), unshifted)
+    quarter = fixed(1 / 4, 6)
+    power = maximum(((12 - zeros) << 25) + quarter, ((12 - room) << 25) - quarter)  # of two, in Q6
+    gap = (rest - centre) << 1
+    square = times(gap, gap)
+    top = times(gap, rest) + times(times(gap, square), fixed(11 / 240 * fourth_root, 0))
+    inner = fixed(2 / fourth_root - fourth_root, 0) + gap + times(square, fixed(fourth_root / 20, 0))
+    bottom_less_one = times(_half_sum(rest, centre), inner) + times(gap, fixed(fourth_root / 4, 0))
+    ratio = times(shift_right(top, 6), _half_over(_half_sum(bottom_less_one, ALMOST_ONE)))
+    return shift_left(times(power, fixed(math.log(2), 0)) + ratio, 1)
 
 
 def inverse_sqrt(x: Tensor) -> tuple[Tensor, Tensor]:

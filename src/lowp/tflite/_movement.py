@@ -29,10 +29,6 @@ def _at(x: Tensor, axis: int, index: int) -> Tensor:
     return functions.without_axes(build.slice_axis(x, axis, start, start + 1), [axis])
 
 
-def _all_inputs(node: Node) -> list[Tensor]:
-    return [node.input(i) for i in range(max(len(node.inputs), 1))]
-
-
 def _reshape(node: Node) -> Tensor:
     shape = node.optional(1)
     if shape is not None and shape.ndim == 1 and shape.dtype == INT32:
@@ -65,12 +61,12 @@ def _concatenation(node: Node) -> Tensor:
     options = node.options("ConcatenationOptions")
     if fused_activation(options) != "NONE":
         raise Unsupported("with a fused activation")
-    return build.concatenate([_recoded(node, x) for x in _all_inputs(node)], options.Axis())
+    return build.concatenate([_recoded(node, x) for x in node.all_inputs()], options.Axis())
 
 
 def _pack(node: Node) -> Tensor:
     axis = node.options("PackOptions").Axis()
-    return build.concatenate([_with_axis(x, axis) for x in _all_inputs(node)], axis)
+    return build.concatenate([_with_axis(x, axis) for x in node.all_inputs()], axis)
 
 
 def _unpack(node: Node) -> list[Tensor]:
@@ -157,18 +153,15 @@ def _mirror_pad(node: Node) -> Tensor:
     return x
 
 
-def _gather(node: Node) -> Tensor:
-    options = node.options("GatherOptions")
-    if options.BatchDims():
-        raise Unsupported("with batch dimensions")
-    return build.gather(node.input(0), node.input(1), options.Axis())
+def _reverse(node: Node) -> Tensor:
+    x = node.input(0)
+    for axis in node.integers(1, "list of axes"):
+        x = build.slice_axis(x, axis, None, None, -1)
+    return x
 
 
-def _embedding_lookup(node: Node) -> Tensor:
-    table = node.input(1)
-    if table.dtype != node.dtype:
-        raise Unsupported(f"from {table.dtype} to {node.dtype}")
-    return build.gather(table, node.input(0))
+def _broadcast_shapes(node: Node) -> Tensor:
+    return constant(np.broadcast_shapes(*(tuple(node.integers(i, "shape")) for i in (0, 1))), node.dtype)
 
 
 def _depth_to_space(node: Node) -> Tensor:
@@ -186,44 +179,51 @@ def _space_to_depth(node: Node) -> Tensor:
 
 
 def _block(node: Node) -> list[int]:
+    """Its size along each axis between the batch and the channels: two for images, and one for sequences."""
     block = node.integers(1, "block shape")
-    if len(block) != 2:
-        raise Unsupported("on other than images")
+    if len(block) != node.input(0).ndim - 2:
+        raise ValueError(f"its block shape, {block}, does not fit an input of shape {node.input(0).shape}")
     return block
 
 
 def _space_to_batch(node: Node) -> Tensor:
-    rows, columns = _block(node)
+    block = _block(node)
     x = build.pad(node.input(0), [(0, 0), *_pairs(node.integers(2, "padding")), (0, 0)], _real_zero(node))
-    batch, height, width, channels = image_shape(x)
-    blocks = build.reshape(x, (batch, height // rows, rows, width // columns, columns, channels))
-    return build.reshape(build.transpose(blocks, (2, 4, 0, 1, 3, 5)), (-1, height // rows, width // columns, channels))
+    batch, *sides, channels = x.shape
+    counts = [side // size for side, size in zip(sides, block, strict=True)]
+    blocks = build.reshape(x, (batch, *itertools.chain(*zip(counts, block, strict=True)), channels))
+    last = blocks.ndim - 1
+    order = *range(2, last, 2), 0, *range(1, last, 2), last
+    return build.reshape(build.transpose(blocks, order), (-1, *counts, channels))
 
 
 def _batch_to_space(node: Node) -> Tensor:
-    x, (rows, columns) = node.input(0), _block(node)
-    _, height, width, channels = image_shape(x)
-    blocks = build.transpose(build.reshape(x, (rows, columns, -1, height, width, channels)), (2, 3, 0, 4, 1, 5))
-    y = build.reshape(blocks, (-1, height * rows, width * columns, channels))
-    for axis, (before, after) in zip((1, 2), _pairs(node.integers(2, "list of crops")), strict=True):
+    x, block = node.input(0), _block(node)
+    _, *counts, channels = x.shape
+    rank = len(block)
+    order = rank, *itertools.chain(*((rank + 1 + axis, axis) for axis in range(rank))), -1
+    blocks = build.transpose(build.reshape(x, (*block, -1, *counts, channels)), order)
+    y = build.reshape(blocks, (-1, *(count * size for count, size in zip(counts, block, strict=True)), channels))
+    for axis, (before, after) in zip(range(1, 1 + rank), _pairs(node.integers(2, "list of crops")), strict=True):
         y = build.slice_axis(y, axis, before, y.shape[axis] - after)
     return y
 
 
 TRANSLATORS: dict[str, Translator] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
+    "BROADCAST_ARGS": _broadcast_shapes,
     "BROADCAST_TO": lambda node: build.broadcast(node.input(0), node.integers(1, "shape")),
     "CONCATENATION": _concatenation,
     "DEPTH_TO_SPACE": _depth_to_space,
-    "EMBEDDING_LOOKUP": _embedding_lookup,
     "EXPAND_DIMS": _expand_dims,
     "FILL": lambda node: build.broadcast(node.input(1), node.integers(0, "shape")),
-    "GATHER": _gather,
     "MIRROR_PAD": _mirror_pad,
     "PACK": _pack,
     "PAD": _pad,
     "PADV2": _pad,
+    "RANK": lambda node: constant(node.input(0).ndim, INT32),
     "RESHAPE": _reshape,
+    "REVERSE_V2": _reverse,
     "SHAPE": lambda node: constant(node.input(0).shape, node.dtype),
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,
@@ -235,4 +235,5 @@ TRANSLATORS: dict[str, Translator] = {
     "TILE": lambda node: functions.tile(node.input(0), node.integers(1, "list of repeats")),
     "TRANSPOSE": lambda node: build.transpose(node.input(0), node.integers(1, "permutation")),
     "UNPACK": _unpack,
+    "ZEROS_LIKE": lambda node: build.broadcast(constant(0, node.dtype), node.input(0).shape),
 }

@@ -11,7 +11,7 @@ import tflite
 from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.tensor import Coding, Tensor, clip
 from lowp._spec.checks import limits
-from lowp.tflite._file import Declared, Operator
+from lowp.tflite._file import Declared, File, Operator
 from lowp.tflite._fixed_point import round_away
 
 CODES = (INT8, UINT8, INT16)
@@ -30,6 +30,7 @@ class Unsupported(Exception):
 
 
 class Node(NamedTuple):
+    file: File
     operator: Operator
     inputs: list[Tensor | None]
     outputs: list[Declared]
@@ -51,6 +52,9 @@ class Node(NamedTuple):
         if dtypes and tensor.dtype not in dtypes:
             raise Unsupported(f"on {tensor.dtype}")
         return tensor
+
+    def all_inputs(self) -> list[Tensor]:
+        return [self.input(i) for i in range(max(len(self.inputs), 1))]
 
     def constant(self, index: int, role: str) -> np.ndarray:
         value = self.input(index).value

@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tflite
 
 from lowp._graph import build, functions
-from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
-from lowp._graph.tensor import Tensor
+from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from lowp._graph.tensor import Tensor, constant, select
 from lowp._spec.checks import check_dtype
 from lowp._spec.stages import Accumulator, FixedPoint, FloatScale
 from lowp.tflite._file import check_shape
-from lowp.tflite._fixed_point import Multiplier
+from lowp.tflite._fixed_point import Multiplier, shift_right, times
 from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation, scale_of
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MAX_TRANSPOSED_STRIDE = 32  # each phase of the stride is a convolution of its own
+_FAR_OUT = 2**6  # a scale that only a dead layer has. Below it, a scaled sum fits 32 bits if the sum fits 26
 
 
-def _weights(node: Node, rank: int, axis: int) -> Tensor:
-    """Input 1, with any scales per channel along `axis`."""
-    w = node.input(1, (INT8, UINT8))
+def weights(node: Node, rank: int, axis: int = 0) -> Tensor:
+    """Input 1, with any scales per channel along `axis`. They may be floats only if the result is."""
+    w = node.input(1, (INT8, UINT8, FLOAT32) if node.dtype == FLOAT32 else (INT8, UINT8))
     if w.ndim != rank or 0 in w.shape:
         raise ValueError(f"its weights must have {rank} axes and not be empty, but have the shape {w.shape}")
-    if w.coding is None:
+    if w.coding is None and w.dtype != FLOAT32:
         raise Unsupported("on weights without a scale")
-    if w.coding.axis not in (None, axis):
+    if w.coding and w.coding.axis not in (None, axis):
         raise ValueError(f"its weights' scales must run along axis {axis}, not {w.coding.axis}")
     return w
 
 
-def _filters(node: Node, axis: int) -> Tensor:
+def filters(node: Node, axis: int) -> Tensor:
     if node.input(1).value is None:
         raise Unsupported("whose weights are not constant")
-    return _weights(node, 4, axis)
+    return weights(node, 4, axis)
 
 
 def _bias(node: Node, index: int) -> np.ndarray | None:
@@ -51,46 +54,53 @@ def _real_scale(node: Node, x: Tensor, w: Tensor) -> np.ndarray:
     return scale_of(x) * np.asarray(w.coding.scale, np.float64) / node.scale
 
 
-def _codes(node: Node, options: Any) -> dict[str, Any]:
+def _codes(node: Node, activation: str) -> dict[str, Any]:
     """A stage's keywords."""
-    clamp = node.code_range(fused_activation(options))
-    return {"zero_point": node.coding.zero_point, "dtype": node.dtype, "clamp": clamp}
+    return {"zero_point": node.coding.zero_point, "dtype": node.dtype, "clamp": node.code_range(activation)}
 
 
 def _has_wide_sums(x: Tensor, bias: np.ndarray | None) -> bool:
     return x.dtype == INT16 and (bias is None or bias.dtype == INT64)
 
 
-def _convolution_terms(node: Node, x: Tensor, w: Tensor, bias: np.ndarray | None, options: Any) -> dict[str, Any]:
+def _in_fixed_point(node: Node, product: Callable[..., Tensor], scale: Any, activation: str = "NONE") -> Tensor:
+    """A stage saturates where LiteRT's 32-bit arithmetic wraps, so a scale that may cause that is applied apart."""
+    if np.max(scale) < _FAR_OUT:
+        return product(output=FixedPoint.from_scale(scale, **_codes(node, activation)), coding=node.coding)
+    fractions, exponents = np.array([Multiplier.of(real) for real in np.ravel(scale)], np.int32).T
+    scaled = times(product() << np.maximum(exponents, 0), fractions)
+    return node.to_codes(shift_right(scaled, np.maximum(-exponents, 0)), activation)
+
+
+def _convolution_codes(
+    node: Node, convolve: Callable[..., Tensor], x: Tensor, w: Tensor, bias: np.ndarray | None, options: Any
+) -> Tensor:
     assert w.coding is not None
-    rounding = "q15" if _has_wide_sums(x, bias) else "double"
-    return {
-        "x_zero_point": coding_of(x).zero_point,
-        "w_zero_point": w.coding.zero_point if w.dtype == UINT8 else 0,
-        "bias": bias,
-        "output": FixedPoint.from_scale(_real_scale(node, x, w), rounding=rounding, **_codes(node, options)),
-        "coding": node.coding,
-    }
+    w_zero_point = w.coding.zero_point if w.dtype == UINT8 else 0
+    convolve = partial(convolve, x_zero_point=coding_of(x).zero_point, w_zero_point=w_zero_point, bias=bias)
+    scale, activation = _real_scale(node, x, w), fused_activation(options)
+    if not _has_wide_sums(x, bias):
+        return _in_fixed_point(node, convolve, scale, activation)
+    return convolve(output=FixedPoint.from_scale(scale, rounding="q15", **_codes(node, activation)), coding=node.coding)
 
 
 def _convolve(node: Node, x: Tensor, w: Tensor, options: Any) -> Tensor:
     window = window_of(options, w.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
-    groups = image_shape(x)[3] // int(w.shape[3])
-    terms = _convolution_terms(node, x, w, _bias(node, 2), options)
-    return build.convolution(x, w, groups=groups, **geometry(window, x), **terms)
+    convolve = partial(build.convolution, x, w, groups=image_shape(x)[3] // int(w.shape[3]), **geometry(window, x))
+    return _convolution_codes(node, convolve, x, w, _bias(node, 2), options)
 
 
 def _convolution(node: Node) -> Tensor:
-    return _convolve(node, node.input(0, CODES), _filters(node, 0), node.options("Conv2DOptions"))
+    return _convolve(node, node.input(0, CODES), filters(node, 0), node.options("Conv2DOptions"))
 
 
 def _depthwise(node: Node) -> Tensor:
-    x, w = node.input(0, CODES), _filters(node, 3)
+    x, w = node.input(0, CODES), filters(node, 3)
     return _convolve(node, x, build.transpose(w, (3, 1, 2, 0)), node.options("DepthwiseConv2DOptions"))
 
 
-def _transposed_convolution(node: Node) -> Tensor:
-    x, w, options = node.input(2, CODES), _filters(node, 0), node.options("TransposeConvOptions")
+def transposed_geometry(node: Node, x: Tensor, w: Tensor, options: Any) -> dict[str, Any]:
+    """The keywords of `functions.transposed_convolution`."""
     _, height, width, channels = shape = node.integers(0, "output shape")
     check_shape("its output", shape)
     if (shape[0], channels) != (image_shape(x)[0], w.shape[0]):
@@ -99,30 +109,54 @@ def _transposed_convolution(node: Node) -> Tensor:
     if max(window.stride) > _MAX_TRANSPOSED_STRIDE:
         raise Unsupported(f"with a stride over {_MAX_TRANSPOSED_STRIDE}")
     before = window.padding_for(0, height)[0], window.padding_for(1, width)[0]
-    terms = _convolution_terms(node, x, w, _bias(node, 3), options)
-    return functions.transposed_convolution(x, w, (height, width), stride=window.stride, before=before, **terms)
+    return {"size": (height, width), "stride": window.stride, "before": before}
 
 
-def _fully_connected(node: Node) -> Tensor:
-    x, w, bias = node.input(0, CODES), _weights(node, 2, 0), _bias(node, 2)
+def _transposed_convolution(node: Node) -> Tensor:
+    x, w, options = node.input(2, CODES), filters(node, 0), node.options("TransposeConvOptions")
+    spread = partial(functions.transposed_convolution, x, w, **transposed_geometry(node, x, w, options))
+    return _convolution_codes(node, spread, x, w, _bias(node, 3), options)
+
+
+def fully_connected_options(node: Node) -> Any:
     options = node.options("FullyConnectedOptions")
     if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise Unsupported("with shuffled weights")
+    return options
+
+
+def rows_for(x: Tensor, w: Tensor, options: Any) -> Tensor:
+    """A FULLY_CONNECTED layer's input."""
+    return x if options.KeepNumDims() and x.ndim > 1 else build.reshape(x, (-1, w.shape[1]))
+
+
+def _fully_connected(node: Node) -> Tensor:
+    x, w, options = node.input(0, CODES), weights(node, 2), fully_connected_options(node)
     assert w.coding is not None
-    stage = FloatScale(_real_scale(node, x, w), rounding="away", **_codes(node, options))
-    return build.product(
-        x if options.KeepNumDims() and x.ndim > 1 else build.reshape(x, (-1, w.shape[1])),
+    scale, activation = _real_scale(node, x, w), fused_activation(options)
+    product = partial(
+        build.product,
+        rows_for(x, w, options),
         build.transpose(w, (1, 0)),
         a_zero_point=coding_of(x).zero_point,
         b_zero_point=w.coding.zero_point if w.coding.axis is None else 0,
-        bias=bias,
-        output=stage,
-        coding=node.coding,
+        bias=_bias(node, 2),
     )
+    y = product(output=FloatScale(scale, rounding="away", **_codes(node, activation)), coding=node.coding)
+    if scale.max() < _FAR_OUT:
+        return y
+    # On x86, a float past int32's range becomes the least int32.
+    fits = abs(product(output=Accumulator(INT64))) < np.ceil((2**31 - 0.5) / np.maximum(scale, 2**-17))
+    return select(fits, y, node.to_codes(constant(-(2**31), INT32), activation))
 
 
-def _swap_last_axes(x: Tensor) -> Tensor:
-    return build.transpose(x, (*range(x.ndim - 2), -1, -2))
+def adjoined(a: Tensor, b: Tensor, options: Any) -> tuple[Tensor, Tensor]:
+    """A BATCH_MATMUL's operands, as they are multiplied."""
+
+    def swapped(x: Tensor) -> Tensor:
+        return build.transpose(x, (*range(x.ndim - 2), -1, -2))
+
+    return swapped(a) if options.AdjX() else a, swapped(b) if options.AdjY() else b
 
 
 def _batch_matmul(node: Node) -> Tensor:
@@ -130,19 +164,13 @@ def _batch_matmul(node: Node) -> Tensor:
     if b.dtype not in (a.dtype, INT8) or node.dtype != a.dtype:
         raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")
     scale = scale_of(a) * scale_of(b) / node.scale
-    a, b = _swap_last_axes(a) if options.AdjX() else a, _swap_last_axes(b) if options.AdjY() else b
+    a, b = adjoined(a, b, options)
     if a.dtype == INT16:
         if coding_of(a).zero_point or coding_of(b).zero_point:
             raise Unsupported("on int16 with a zero point")
         return node.to_codes(_rescale_wide(_sixteen_bit_product(a, b), Multiplier.of(scale)))
-    return build.product(
-        a,
-        b,
-        a_zero_point=coding_of(a).zero_point,
-        b_zero_point=coding_of(b).zero_point,
-        output=FixedPoint.from_scale(scale, zero_point=node.coding.zero_point),
-        coding=node.coding,
-    )
+    zero_points = {"a_zero_point": coding_of(a).zero_point, "b_zero_point": coding_of(b).zero_point}
+    return _in_fixed_point(node, partial(build.product, a, b, **zero_points), scale)
 
 
 def _sixteen_bit_product(a: Tensor, b: Tensor) -> Tensor:

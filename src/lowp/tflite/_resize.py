@@ -83,6 +83,10 @@ def _blend_floats(x: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
     return sum(corners[1:], corners[0])
 
 
+def bilinear_floats(node: Node) -> Tensor:
+    return _blend_floats(node.input(0), *_axes(node, node.options("ResizeBilinearOptions")))
+
+
 def _bilinear(node: Node) -> Tensor:
     x = node.input(0, CODES)
     rows, columns = _axes(node, node.options("ResizeBilinearOptions"))

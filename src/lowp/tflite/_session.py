@@ -2,50 +2,54 @@
 
 from __future__ import annotations
 
+import threading
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from lowp._graph.model import Model, Step
-from lowp._graph.session import BaseSession, Port
-from lowp._graph.tensor import Tensor
+from lowp._graph.session import BaseSession
 from lowp._operations import ModelLayer, Operations
-from lowp.tflite import _products
 from lowp.tflite._file import File, ModelSource, read
 from lowp.tflite._operations import TfliteOperations
-from lowp.tflite._translate import translate
+from lowp.tflite._ports import check_known, describe, integer_products, port
+from lowp.tflite._translate import Translation, translate
 
 _Shapes = tuple[tuple[int, ...], ...]
+_FirstValues = dict[str, np.ndarray]  # of a model's variables, which are its last inputs and its last outputs
 _MODELS_KEPT = 8
 
 
 class Session(BaseSession):
-    """A quantized .tflite model. Every tensor has the bits that LiteRT's reference kernels give it.
+    """A quantized .tflite model. Every tensor of codes has the bits that LiteRT's reference kernels give it.
 
-    `path_or_bytes` is a file's path or its contents. Many threads may call `run` at once.
+    `path_or_bytes` is a file's path or its contents. `signature` chooses one of the model's signatures, and its names.
+    Many threads may call `run` at once. Those of a stateful model take turns.
     """
 
-    def __init__(self, path_or_bytes: ModelSource) -> None:
-        file = read(path_or_bytes)
-        shapes = tuple(declared.shape for declared in file.free_inputs)
-        try:
-            tensors = translate(file, shapes)
-            graphs = {shapes: tensors}
-        except ValueError:
-            if not _has_free_lengths(file):
-                raise
-            tensors, graphs = translate(file, shapes, as_outline=True), {}
-        products = [operator for operator in file.operators if operator.kind in _products.TRANSLATORS]
+    def __init__(self, path_or_bytes: ModelSource, *, signature: str | None = None) -> None:
+        self._open(read(path_or_bytes, signature))
+
+    @classmethod
+    def _of(cls, file: File) -> Session:
+        session = cls.__new__(cls)
+        session._open(file)
+        return session
+
+    def _open(self, file: File) -> None:
+        graph, is_outline = describe(file)
         super().__init__(
-            inputs=[_port(file, index, tensors) for index in file.inputs],
-            outputs=[_port(file, index, tensors) for index in file.outputs],
-            names=dict.fromkeys(tensors),
-            lowp_nodes=[file.tensors[operator.outputs[0]].name for operator in products],
+            inputs=[port(file, index, graph) for index in file.inputs],
+            outputs=[port(file, index, graph) for index in file.outputs],
+            names=dict.fromkeys([*graph.tensors, *graph.unknown]),
+            lowp_nodes=integer_products(file, graph),
         )
         self._file = file
         self._needed, self._fixed = [declared.name for declared in file.free_inputs], file.fixed_inputs
+        graphs = {} if is_outline else {tuple(declared.shape for declared in file.free_inputs): graph}
         self._model = lru_cache(_MODELS_KEPT)(partial(_build, file, graphs))
+        self._turn = threading.RLock()
 
     def layers(self) -> list[ModelLayer]:
         """Each integer product and convolution, in order, as a prepared layer with the names of its tensors."""
@@ -64,34 +68,34 @@ class Session(BaseSession):
 
     def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[np.ndarray]:
         arrays = self._arrays(feeds)
-        return self._model(names, *[array.shape for array in arrays]).run(*arrays)
+        model, first_values = self._model(names, *[array.shape for array in arrays])
+        if not first_values:
+            return model.run(*arrays)
+        with self._turn:
+            variables = self._variables
+            results = model.run(*arrays, *map(variables.get, first_values, first_values.values()))
+            variables.update(zip(first_values, results[len(names) :], strict=True))
+        return results[: len(names)]
 
-    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, list[str]]:
-        return self._model(self._output_names, *[feeds[name].shape for name in self._needed]), self._needed
+    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, list[str]] | None:
+        model, first_values = self._model(self._output_names, *[feeds[name].shape for name in self._needed])
+        return None if first_values else (model, self._needed)
 
     def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
         arrays = self._arrays(feeds)
-        return self._model(names, *[array.shape for array in arrays]).explain(*arrays)
+        model, first_values = self._model(names, *[array.shape for array in arrays])
+        return model.explain(*arrays, *first_values.values())
 
 
-def _has_free_lengths(file: File) -> bool:
-    """Whether a size other than a batch's may vary. It is declared as 1, which is too small for many windows."""
-    signatures = [file.signatures[index] for index in file.inputs]
-    return any(None in signature[1:] or signature == [None] for signature in signatures)
-
-
-def _port(file: File, index: int, tensors: dict[str, Tensor]) -> Port:
-    name, signature = file.tensors[index].name, file.signatures[index]
-    shape = [int(size) for size in tensors[name].shape]
-    if len(signature) != len(shape):
-        return Port.of(name, shape, tensors[name].dtype)
-    varying = [None if wanted is None else size for size, wanted in zip(shape, signature, strict=True)]
-    return Port.of(name, varying, tensors[name].dtype)
-
-
-def _build(file: File, graphs: dict[_Shapes, dict[str, Tensor]], names: tuple[str, ...], *shapes: Any) -> Model:
+def _build(
+    file: File, graphs: dict[_Shapes, Translation], names: tuple[str, ...], *shapes: Any
+) -> tuple[Model, _FirstValues]:
     try:
-        tensors = graphs.get(shapes) or translate(file, shapes)
+        graph = graphs.get(shapes) or translate(file, shapes)
     except ValueError as error:
         raise ValueError(f"feeds of the shapes {list(shapes)} do not suit this model: {error}") from error
-    return Model([tensors[declared.name] for declared in file.free_inputs], [tensors[name] for name in names])
+    check_known(file, graph, names)
+    inputs, states = [graph.tensors[declared.name] for declared in file.free_inputs], graph.states.values()
+    outputs = [graph.tensors[name] for name in names]
+    model = Model(inputs + [state.before for state in states], outputs + [state.after for state in states])
+    return model, {name: state.first for name, state in graph.states.items()}

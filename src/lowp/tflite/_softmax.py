@@ -1,4 +1,4 @@
-"""SOFTMAX in integers, over the last axis."""
+"""SOFTMAX and LOG_SOFTMAX in integers, over the last axis."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from functools import cache
 import numpy as np
 
 from lowp._graph import build
-from lowp._graph.primitives import INT16, INT32, UINT8
-from lowp._graph.tensor import Coding, Tensor, apply, clip, constant, minimum, select
+from lowp._graph.primitives import INT8, INT16, INT32, UINT8
+from lowp._graph.tensor import Coding, Tensor, apply, clip, constant, maximum, minimum, select
 from lowp._spec.checks import limits
 from lowp.tflite._fixed_point import (
     Multiplier,
     exp_of_negative,
+    log_of_sum,
     reciprocal,
     rescale,
     shift_far_right,
@@ -23,6 +24,7 @@ from lowp.tflite._node import CODES, Node, Translator, scale_of
 from lowp.tflite._tables import interpolate, knots
 
 _EXP_STEP = 10 / 65535  # the 16-bit table of exp spans -10 to 0
+_UNDER_EVERY_CODE = -17 << 26  # a logarithm, in Q5
 
 
 def _softmax(node: Node) -> Tensor:
@@ -38,12 +40,29 @@ def _softmax(node: Node) -> Tensor:
     return _of_eight_bits((largest - x).cast(UINT8), step, node.dtype)
 
 
-def _exp_table(step: float) -> Tensor:
-    """`exp(-gap * step)` in Q0 for each gap, and 0 where the argument might not fit Q5."""
+def _exponents(step: float) -> tuple[Tensor, Tensor]:
+    """`-gap * step` in Q5 for each gap, and whether it is sure to fit."""
     multiplier = Multiplier.of(min(step * 2**26, 2**31 - 1))
     gaps = constant(np.arange(256), INT32)
-    largest_gap = (31 << 26) >> max(multiplier.exponent, 0)
-    return select(gaps <= largest_gap, exp_of_negative(rescale(-gaps, multiplier)), 0)
+    return rescale(-gaps, multiplier), gaps <= (31 << 26) >> max(multiplier.exponent, 0)
+
+
+def _exp_table(step: float) -> Tensor:
+    """`exp(-gap * step)` in Q0 for each gap."""
+    exponents, fits = _exponents(step)
+    return select(fits, exp_of_negative(exponents), 0)
+
+
+def _log_softmax(node: Node) -> Tensor:
+    x = node.input(0, (INT8, UINT8))
+    low, high = limits(x.dtype)
+    if node.coding != Coding(1 / 16, high):
+        raise ValueError(f"its output must have the scale 1/16 and the zero point {high}, not {node.coding[:2]}")
+    gaps = (build.reduce("max", x, [-1]) - x).cast(UINT8)
+    total = build.reduce("sum", build.gather(shift_right(_exp_table(scale_of(x)), 12), gaps), [-1])  # in Q12
+    exponents, fits = _exponents(scale_of(x))
+    bounded = select(fits, maximum(exponents, _UNDER_EVERY_CODE), _UNDER_EVERY_CODE)
+    return maximum(shift_right(build.gather(bounded, gaps) - log_of_sum(total), 22) + high, low).cast(x.dtype)
 
 
 def _of_eight_bits(gaps: Tensor, step: float, dtype: np.dtype) -> Tensor:
@@ -76,4 +95,4 @@ def _of_sixteen_bits(differences: Tensor, step: float) -> Tensor:
     return clip(shift_right(weights * inverse, 31 - zeros), 0, 2**15 - 1).cast(INT16)
 
 
-TRANSLATORS: dict[str, Translator] = {"SOFTMAX": _softmax}
+TRANSLATORS: dict[str, Translator] = {"LOG_SOFTMAX": _log_softmax, "SOFTMAX": _softmax}

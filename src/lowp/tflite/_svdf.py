@@ -1,0 +1,48 @@
+"""SVDF: a product turns each frame into features, and a filter runs over each feature's last few values."""
+
+from __future__ import annotations
+
+from lowp._graph import build
+from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32
+from lowp._graph.tensor import Tensor
+from lowp._spec.stages import FixedPoint
+from lowp.tflite import _dynamic
+from lowp.tflite._fixed_point import Multiplier, rescale
+from lowp.tflite._floats import activate
+from lowp.tflite._node import Node, Translator, coding_of, scale_of
+
+_FEATURE_WEIGHTS, _TIME_WEIGHTS, _BIAS, _STATE = 1, 2, 3, 4
+
+
+def _features(node: Node, x: Tensor, is_asymmetric: bool) -> Tensor:
+    w = build.transpose(node.input(_FEATURE_WEIGHTS), (1, 0))
+    if x.dtype == FLOAT32:
+        return _dynamic.product(x, w, is_asymmetric=is_asymmetric)
+    scale = scale_of(x) * scale_of(w) / scale_of(node.input(_STATE, [INT16]))
+    return build.product(x, w, a_zero_point=coding_of(x).zero_point, output=FixedPoint.from_scale(scale, dtype=INT16))
+
+
+def _svdf(node: Node) -> list[Tensor]:
+    x, options, stored = node.input(0, (INT8, FLOAT32)), node.options("SVDFOptions"), node.input(_STATE)
+    w = node.input(_TIME_WEIGHTS, [INT16]) if x.dtype == INT8 else _dynamic.real(node.input(_TIME_WEIGHTS))
+    (batch, _), (features, length), rank = x.shape, map(int, w.shape), options.Rank()
+    if rank < 1 or features % rank:
+        raise ValueError(f"its rank, {rank}, must divide its {features} features")
+    newest = build.reshape(_features(node, x, options.AsymmetricQuantizeInputs()), (batch, features, 1))
+    older = build.slice_axis(build.reshape(stored, (batch, features, length)), 2, 1, length)
+    memory = build.concatenate([older, newest], 2)
+    # Each unit sums `rank` neighbouring features.
+    wide, by_unit = INT32 if x.dtype == INT8 else FLOAT32, (features // rank, rank * length)
+    terms = build.reshape(memory, (batch, *by_unit)).cast(wide) * build.reshape(w, by_unit).cast(wide)
+    y = build.reshape(build.reduce("sum", terms, [2]), (batch, -1))
+    if node.optional(_BIAS) is not None:
+        y = y + node.input(_BIAS, [wide])
+    if x.dtype == FLOAT32:
+        y = activate(y, options)
+    else:  # LiteRT leaves the activation to the output's range
+        y = node.to_codes(rescale(y, Multiplier.of(scale_of(stored) * scale_of(w) / node.scale)))
+    return [y, build.reshape(memory, stored.shape)]
+
+
+TRANSLATORS: dict[str, Translator] = {"SVDF": _svdf}
+STATE_INPUTS: dict[str, tuple[int, ...]] = {"SVDF": (_STATE,)}
