@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tflite_models import cases
+from tflite_models import cases, stateful_cases  # noqa: F401  (it adds its cases)
 from tflite_models.building import Model, table
 
 import lowp
@@ -42,6 +42,14 @@ def test_it_describes_itself(session):
     assert [(p.name, p.shape, p.type) for p in session.get_outputs()] == [("scores", [None, 5], "tensor(float)")]
     assert session.lowp_nodes == ["features", "logits"]
     assert "CONV_2D features" in str(session.explain(FEEDS))
+
+
+def test_ports_of_codes_have_a_scale_and_a_zero_point(session):
+    assert {(p.scale, p.zero_point) for p in (*session.get_inputs(), *session.get_outputs())} == {(None, None)}
+    m = Model()
+    m.add("QUANTIZE", [m.input(np.int8([1]), 0.5, -3)], m.tensor("uint8", 0.25, 128))
+    coded = lowp.tflite.Session(bytes(m))
+    assert [(p.scale, p.zero_point) for p in (*coded.get_inputs(), *coded.get_outputs())] == [(0.5, -3), (0.25, 128)]
 
 
 def test_a_path_and_onnxruntimes_keywords_give_the_same(session, tmp_path):
@@ -202,7 +210,10 @@ def damage(content, random):
     return data
 
 
-@pytest.mark.parametrize("name", ["classifier", "slices-int8", "joins_and_pads-uint8", "pools-int8-AVERAGE_POOL_2D"])
+DAMAGED = ["classifier", "slices-int8", "joins_and_pads-uint8", "pools-int8-AVERAGE_POOL_2D", "streaming-int8"]
+
+
+@pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_loads_or_raises_value_error(name):
     content, random = bytes(classifier() if name == "classifier" else cases.build(name)), np.random.default_rng(0)
     refused = 0

@@ -9,6 +9,7 @@ if _find_spec("tflite") is None:
         name="tflite",
     )
 
+from lowp.tflite._interpreter import Interpreter, OpResolverType
 from lowp.tflite._session import Session
 
-__all__ = ["Session"]
+__all__ = ["Interpreter", "OpResolverType", "Session"]

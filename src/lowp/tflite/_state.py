@@ -13,7 +13,7 @@ from lowp._graph.tensor import Tensor, constant, placeholder
 from lowp.tflite._file import Declared, File, Operator
 from lowp.tflite._node import Unsupported
 
-RESOURCE = "variable "  # starts the name of a VAR_HANDLE's variable, which all of a file's graphs share
+_RESOURCE = "variable "  # starts the name of a VAR_HANDLE's variable, which all of a file's graphs share
 
 
 class State(NamedTuple):
@@ -26,7 +26,12 @@ class State(NamedTuple):
 
 def resource_name(handle: Operator) -> str:
     options = handle.options("VarHandleOptions")
-    return f"{RESOURCE}{options.Container() or b''!r} {options.SharedName() or b''!r}"
+    return f"{_RESOURCE}{options.Container() or b''!r} {options.SharedName() or b''!r}"
+
+
+def state_name(graph: File, variable: Declared) -> str:
+    """Unlike a resource, a variable tensor belongs to one graph."""
+    return f"state {graph.number} {variable.name}"
 
 
 def blank(declared: Declared | Tensor) -> np.ndarray:
@@ -47,7 +52,7 @@ class Variables:
     def read(self, name: str, declared: Declared) -> Tensor:
         if name not in self.states:
             first = self._first_values[name] if name in self._first_values else blank(declared)
-            if self.is_initializing or (name.startswith(RESOURCE) and not self._may_change(name)):
+            if self.is_initializing or (name.startswith(_RESOURCE) and not self._may_change(name)):
                 return constant(first)
             self._begin(name, first)
         return self.states[name].after

@@ -13,7 +13,7 @@ from lowp._graph.tensor import Source, Tensor, constant, labelled, placeholder
 from lowp.tflite import _translators
 from lowp.tflite._file import DAMAGE, Declared, File, Operator
 from lowp.tflite._node import Node, Unsupported
-from lowp.tflite._state import State, Variables, resource_name
+from lowp.tflite._state import State, Variables, resource_name, state_name
 
 MAX_INNER_OPERATORS = 2**16  # in all the turns of all loops
 _MAX_DEPTH = 8  # of graphs that call graphs
@@ -32,7 +32,7 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool
     past the operators that these shapes do not suit, so it describes the model but cannot run.
     """
     inputs = {d.name: placeholder(d.name, s, d.dtype, d.coding) for d, s in zip(file.free_inputs, shapes, strict=True)}
-    walk, unknown = _Walk(file, as_outline), _after_custom_operators(file)
+    walk, unknown = _Walk(file, as_outline), after_custom_operators(file)
     tensors = walk.through(file, inputs, unknown)
     if walk.missing:
         listed = ", ".join(f"{form} ({count} times)" if count > 1 else form for form, count in walk.missing.items())
@@ -46,7 +46,7 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool
     return Translation(tensors, walk.variables.states, unknown)
 
 
-def _after_custom_operators(file: File) -> dict[str, Operator]:
+def after_custom_operators(file: File) -> dict[str, Operator]:
     """A variable carries what it was given into the next run, so the search goes round until nothing is new."""
     causes: dict[int, Operator] = {}
     has_grown = any(_is_unknown(operator) for operator in file.operators)
@@ -84,7 +84,9 @@ class _Walk:
         tensors = {d.name: constant(d.value, coding=d.coding) for d in graph.tensors if d.value is not None} | inputs
         for declared in graph.tensors:
             if declared.is_variable and declared.name not in inputs and declared.name not in unknown:
-                tensors[declared.name] = self.variables.read(_key(graph, declared), declared).coded(declared.coding)
+                tensors[declared.name] = self.variables.read(state_name(graph, declared), declared).coded(
+                    declared.coding
+                )
         for operator in graph.operators:
             if unknown and any(graph.tensors[index].name in unknown for index in _written_by(graph, operator)):
                 continue
@@ -114,7 +116,7 @@ class _Walk:
         for declared in states:
             if not declared.is_variable:
                 raise ValueError(f"its state, {declared.name!r}, must be a variable tensor")
-            self.variables.assign(_key(graph, declared), named[declared.name])
+            self.variables.assign(state_name(graph, declared), named[declared.name])
         return named
 
     def _call(self, graph: File, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -177,11 +179,6 @@ CONTROL: dict[str, Callable[[_Walk, Node], list[Tensor]]] = {
     "VAR_HANDLE": _Walk.handle,
     "WHILE": _Walk.loop,
 }
-
-
-def _key(graph: File, variable: Declared) -> str:
-    """Unlike a resource, a variable tensor belongs to one graph."""
-    return f"state {graph.number} {variable.name}"
 
 
 def _stand_ins(outputs: list[Declared]) -> dict[str, Tensor]:
