@@ -105,6 +105,62 @@ def test_weights_left_in_float_get_a_warning():
         convert(nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(4, 4)))
 
 
+def test_even_a_few_experts_left_in_float_get_a_warning(transformers):
+    with pytest.warns(UserWarning, match=r"left in float: no option converts '.*experts"):
+        convert(tiny(transformers, "mixtral", num_local_experts=2, head_dim=64))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(8, 8), lambda: nn.Conv3d(4, 4, 3), lambda: nn.MultiheadAttention(8, 2)]
+)
+def test_large_weights_that_no_option_converts_get_a_warning(make):
+    with pytest.warns(UserWarning, match="left in float: no option converts '0"):
+        convert(nn.Sequential(make(), nn.Linear(4, 4)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_embeddings_and_filtered_layers_get_no_warning():
+    convert(nn.Sequential(nn.Embedding(99, 8), nn.Linear(8, 99), nn.Linear(4, 4)), filter=lambda name, _: name == "2")
+
+
+def exported(model, x):
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(model, (x,)), file)
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize("options", SCHEMES[::2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_type_casts_no_packed_bits(options, dtype):
+    converted, x = convert(mixed(), convolutions=True, **options), torch.randn(2, 3, 5, 5, dtype=dtype)
+    expected, bias = converted(x), converted[4].bias.to(dtype)
+    converted.type(dtype)
+    assert torch.equal(converted[4].bias, bias)
+    program = torch.export.export(converted, (x,)).module()
+    assert torch.equal(program(x), expected)
+    with pytest.raises(TypeError, match="packed bits"):
+        program.type(dtype)(x)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("changed", ["weight", "bias"])
+@pytest.mark.parametrize("options", SCHEMES[::2])
+def test_a_layer_follows_its_buffers(mode, changed, options):
+    model, x = nn.Sequential(nn.Linear(64, 8)), torch.randn(2, 64)
+    old = convert(model, **options)
+    getattr(model[0], changed).data.neg_()
+    new, file = convert(model, **options), exported(old, x)
+    with mode():
+        assert torch.equal(torch.func.functional_call(old, dict(new.named_buffers()), x), new(x))
+        for target in torch.export.load(file).module(), old:
+            assert not torch.equal(target(x), new(x))
+            for mine, theirs in zip(target.buffers(), new.buffers(), strict=True):
+                if not torch.equal(mine, theirs):
+                    mine.copy_(theirs)
+            assert torch.equal(target(x), new(x))
+    assert torch.equal(copy.deepcopy(old)(x), new(x))
+
+
 @pytest.mark.parametrize("options", SCHEMES[::2])
 def test_an_exported_program_holds_its_weights(options):
     converted, x, file = convert(mixed(), convolutions=True, **options), torch.randn(3, 3, 5, 5), io.BytesIO()
@@ -159,6 +215,74 @@ def test_other_architectures_are_restored(transformers, tmp_path):
         converted = convert(model, convolutions=True)
         converted.save_pretrained(tmp_path)
         assert torch.equal(type(model).from_pretrained(tmp_path)(x)[0], converted(x)[0])
+
+
+def tiny(transformers, kind, **sizes):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    sizes |= {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=16, pad_token_id=0, num_key_value_heads=2, **sizes)
+    return transformers.AutoModel.from_config(config).eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*left in float")
+@pytest.mark.parametrize("options", [{}, {"bits": 4}, {"filter": lambda name, _: "q_proj" in name}])
+@pytest.mark.parametrize("kind", ["molmo2_text", "nomic_bert", "mixtral"])
+def test_a_model_published_with_fused_or_split_tensors_is_restored(transformers, tmp_path, kind, options):
+    converted, ids = convert(tiny(transformers, kind, head_dim=16), **options), torch.arange(1, 6)[None]
+    converted.save_pretrained(tmp_path)
+    restored, report = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert torch.equal(restored(ids)[0], converted(ids)[0])
+    assert not any(report.values())
+
+
+def test_a_checkpoint_in_its_publishers_layout_is_restored(transformers, tmp_path):
+    """As earlier releases saved it."""
+    converted, ids = convert(tiny(transformers, "molmo2_text", head_dim=16), filter=is_attention), torch.arange(6)[None]
+    del converted._weight_conversions, converted.config.quantization_config["as_in_memory"]
+    for module in converted.modules():
+        vars(module).pop("saves_placeholder", None)
+    converted.save_pretrained(tmp_path)
+    assert torch.equal(transformers.AutoModel.from_pretrained(tmp_path)(ids)[0], converted(ids)[0])
+
+
+def is_attention(name, _):
+    return "attn" in name
+
+
+def test_a_part_with_its_own_config_is_restored(transformers, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama(transformers).config)
+    model, ids = transformers.LlavaModel(config), torch.arange(6)[None]
+    part = convert(model).language_model
+    part.save_pretrained(tmp_path)
+    assert torch.equal(transformers.AutoModel.from_pretrained(tmp_path)(ids)[0], part(ids)[0])
+    assert not hasattr(model.language_model.config, "quantization_config")
+
+
+def test_a_checkpoint_is_refused_without_lowp(transformers, tmp_path):
+    convert(llama(transformers)).save_pretrained(tmp_path)
+    code = "import sys, transformers; transformers.AutoModel.from_pretrained(sys.argv[1])"
+    run = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, timeout=120)
+    assert (run.returncode, "got lowp" in run.stderr, "mismatch" in run.stderr) == (1, True, True)
+
+
+def test_a_model_with_a_part_converted_alone_is_refused_until_it_is_converted_whole(transformers, tmp_path):
+    model, ids = llama(transformers), torch.arange(6)[None]
+    convert(model.model.layers[0].mlp, inplace=True)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    convert(model, filter=lambda *_: False, inplace=True).save_pretrained(tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_a_state_dict_with_placeholders_loads_whole_or_in_part(transformers):
+    source, target, ids = convert(llama(transformers)), convert(llama(transformers)), torch.arange(6)[None]
+    target.load_state_dict(source.state_dict())
+    target.load_state_dict({k: v for k, v in source.state_dict().items() if "scale" in k}, strict=False)
+    assert torch.equal(target(ids).logits, source(ids).logits)
 
 
 def test_a_checkpoint_with_a_value_missing_is_refused(transformers, tmp_path):

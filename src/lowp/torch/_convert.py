@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from lowp.torch._copying import Model, check_wrappers, copy_replacing
 from lowp.torch._layer import LowpLayer
@@ -45,6 +46,7 @@ def convert(
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     scheme = Scheme.checked(bits, block_size)
     names, hints = _choose(model, filter, convolutions)
+    out_of_reach = _out_of_reach(model)
     if inplace:
         converted = _convert_in_place(model, names, scheme)
     else:
@@ -52,7 +54,7 @@ def convert(
         converted = copy_replacing(model, {m: _replacement(name, m, scheme) for name, m in modules.items()})
         _finish(converted)
     _release_freed_memory()
-    _warn_of_floats(converted, hints)
+    _warn_of_floats(converted, hints, out_of_reach)
     return converted
 
 
@@ -75,6 +77,19 @@ def _choose(model: nn.Module, filter: Callable | None, convolutions: bool) -> tu
                 continue
         refused.add(id(module))
     return [name for name, module in model.named_modules() if id(module) not in refused], hints
+
+
+def _out_of_reach(model: nn.Module) -> Counter[str]:
+    """The size of each matrix, or stack of them, that no option converts. An embedding is no product's."""
+    projections = {id(module.out_proj) for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    covered = {
+        id(weight)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or (is_plain(module) and id(module) not in projections)
+        for weight in module.parameters()
+    }
+    weights = ((name, weight) for name, weight in model.named_parameters() if id(weight) not in covered)
+    return Counter({name: weight.numel() for name, weight in weights if not is_lazy(weight) and weight.ndim > 1})
 
 
 def _replacement(name: str, module: Any, scheme: Scheme) -> LowpLayer:
@@ -113,12 +128,18 @@ def _release_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def _warn_of_floats(model: nn.Module, hints: Counter[str]) -> None:
+def _warn_of_floats(model: nn.Module, hints: Counter[str], out_of_reach: Counter[str]) -> None:
     layers, kind = [module for module in model.modules() if isinstance(module, LowpLayer)], type(model).__name__
-    advice, on_lowp = "; ".join(hint for hint, _ in hints.most_common()), sum(layer.weight.numel() for layer in layers)
+    on_lowp = sum(layer.weight.numel() for layer in layers)
+    names = [name for name, _ in out_of_reach.most_common()]
+    experts = [name for name in names if "expert" in name.lower()]
+    if names:
+        hint = f"no option converts {(experts or names)[0]!r} or its like, which no plain nn.Linear computes with"
+        hints = hints + Counter({hint: out_of_reach.total()})
+    advice = "; ".join(hint for hint, _ in hints.most_common())
     if not layers:
         reason = advice or "it has no plain nn.Linear or Conv1D layer, or filter accepts none"
         warnings.warn(f"nothing in this {kind} runs on lowp: {reason}", stacklevel=3)
-    elif hints.total() > on_lowp:
+    elif hints.total() > on_lowp or experts:
         share = hints.total() / (hints.total() + on_lowp)
         warnings.warn(f"{share:.0%} of the weights in this {kind}'s layers were left in float: {advice}", stacklevel=3)

@@ -77,9 +77,6 @@ class Engine:
         terms = [() if form.scheme.block_size else scale, () if bias is None else bias]
         self.terms = np.concatenate([np.asarray(part, np.float32) for part in terms])
 
-    def unpack(self) -> Codes:
-        return unpack(self.form, self.data, self.terms)
-
 
 def unpack(form: Form, data: np.ndarray, terms: np.ndarray) -> Codes:
     """New arrays. It works for any layout, whether or not this CPU has a kernel that multiplies it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,13 +15,14 @@ from torch.autograd import forward_ad
 from lowp.torch._arrays import as_array, check_floats, check_on_cpu
 from lowp.torch._derived import READ_ONLY, DerivedTensor
 from lowp.torch._engines import Engine, Form, dequantize
-from lowp.torch._operators import NO_DERIVATIVES, tensors_of
+from lowp.torch._operators import NO_DERIVATIVES, tensors_of, values_of
 from lowp.torch._scheme import Codes
 from lowp.torch._team import team_of
 
 _NO_TORCHSCRIPT = (
     "TorchScript cannot hold a lowp layer; use torch.export or torch.compile, or script or trace the original model"
 )
+_PACKED = ("_data", "_terms")
 
 
 class LowpLayer(nn.Module):
@@ -29,6 +31,8 @@ class LowpLayer(nn.Module):
     _data: Tensor
     _terms: Tensor
     _engine: Engine
+    # transformers gives a missing weight random values, but refuses one of the wrong shape.
+    saves_placeholder = False
 
     def __init__(self, original: Any, form: Form, *, columns_first: bool = True) -> None:
         """`columns_first` says that the original's weight has the output features first."""
@@ -43,8 +47,26 @@ class LowpLayer(nn.Module):
     def _adopt(self, values: Codes) -> None:
         self._engine = Engine(self._form, values)
         self._form_text = json.dumps(self._engine.form)
-        for name, tensor in zip(("_data", "_terms"), tensors_of(self._engine), strict=True):
+        self._adopted = tensors_of(self._engine, self._form_text)
+        for name, tensor in zip(_PACKED, self._adopted, strict=True):
             self.register_buffer(name, tensor, persistent=False)
+
+    def _has_own_buffers(self) -> bool:
+        """Once they are written to or replaced, the engine is stale, and only the operator follows them."""
+        data, terms = self._adopted
+        buffers = self._buffers
+        return buffers["_data"] is data and buffers["_terms"] is terms and not (data._version or terms._version)
+
+    def _values(self) -> Codes:
+        return values_of(self._data, self._terms, self._engine.form)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.type()` and `.to_empty()` would ruin the buffers, which hold bits and not numbers."""
+
+        def sparing(tensor: Tensor) -> Tensor:
+            return tensor if any(tensor is self._buffers.get(name) for name in _PACKED) else fn(tensor)
+
+        return super()._apply(sparing, recurse)  # type: ignore[no-untyped-call]
 
     def _flip(self, weight: Any) -> Any:
         """From the original module's layout to that with the output features first, or back."""
@@ -91,7 +113,7 @@ class LowpLayer(nn.Module):
             dtype = torch.get_autocast_dtype("cpu")
         if x.requires_grad and torch.is_grad_enabled():
             result = torch.ops.lowp.layer.tracked(x, self._data, self._terms, self._form_text)
-        elif torch.compiler.is_compiling() or type(x) is not Tensor or _is_intercepted():
+        elif torch.compiler.is_compiling() or type(x) is not Tensor or _is_intercepted() or not self._has_own_buffers():
             result = torch.ops.lowp.layer.default(x, self._data, self._terms, self._form_text)
         else:
             result = torch.from_numpy(self._engine.run(as_array(x), team_of(torch.get_num_threads())))
@@ -109,7 +131,7 @@ class LowpLayer(nn.Module):
         return DerivedTensor(
             self._weight_shape,
             dtype,
-            lambda: torch.from_numpy(self._as_original(dequantize(self._form, self._engine.unpack()))),
+            lambda: torch.from_numpy(self._as_original(dequantize(self._form, self._values()))),
         )
 
     @property
@@ -131,18 +153,21 @@ class LowpLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Without the packing, which is for this CPU."""
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in ("_data", "_terms")}
-        return state | {"_engine": self._engine.unpack(), "_buffers": buffers}
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _PACKED}
+        del state["_adopted"]
+        return state | {"_engine": self._values(), "_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._adopt(state["_engine"])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        codes, scale, bias = self._engine.unpack()
+        codes, scale, bias = self._values()
         values = codes if self._form.scheme.block_size else self._as_original(codes), scale, bias
         for name, value in zip(self.entries(), values, strict=False):
             destination[prefix + name] = torch.from_numpy(np.ascontiguousarray(value))
+        if self.saves_placeholder:
+            destination[prefix + "weight"] = torch.zeros(1, dtype=torch.uint8)
 
     def _load_from_state_dict(
         self,
@@ -156,6 +181,8 @@ class LowpLayer(nn.Module):
     ) -> None:
         """Takes the entries of a converted model, or those of the float model, which it quantizes."""
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if _is_placeholder(given.get("weight")):
+            del given["weight"]
         shapes = {name: shape for name, (shape, _) in self.entries().items()}
         if "weight" in given:
             shapes = {"weight": self._weight_shape} | {name: shapes[name] for name in shapes if name == "bias"}
@@ -169,9 +196,15 @@ class LowpLayer(nn.Module):
                 if (shape := tuple(value.shape)) != shapes[name]:
                     raise ValueError(f"{name} must have shape {shapes[name]}, not {shape}")
             if found:
-                self.load(found if len(found) == len(shapes) else self.state_dict() | found)
+                kept = {} if len(found) == len(shapes) else self.state_dict()
+                kept.pop("weight", None)  # the placeholder
+                self.load(kept | found)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"in layer {prefix.removesuffix('.')!r}, {error}")
+
+
+def _is_placeholder(weight: Any) -> bool:
+    return isinstance(weight, Tensor) and weight.shape == (1,)
 
 
 def _is_intercepted() -> bool:

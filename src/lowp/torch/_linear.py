@@ -44,6 +44,7 @@ class LowpLinear(LowpLayer):
             and not (input.is_nested or input.is_neg())
             and not (_is_any_autocast_enabled() or _is_tracing() or _len_torch_dispatch_stack())
             and forward_ad._current_level < 0
+            and self._has_own_buffers()
         ):
             lent = Lent()
             lent.tensor = input

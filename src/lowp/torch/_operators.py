@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowp.torch._arrays import as_array
 from lowp.torch._engines import Engine, Form, dequantize, unpack
+from lowp.torch._scheme import Codes
 from lowp.torch._team import team_of
 
 NO_DERIVATIVES = (
@@ -17,29 +18,57 @@ NO_DERIVATIVES = (
 )
 
 
-def tensors_of(engine: Engine) -> tuple[Tensor, Tensor]:
+class _Built(NamedTuple):
+    """An engine, and what shows whether a call's arguments are still those that it was built from."""
+
+    engine: Engine
+    stamp: tuple[Any, ...]
+    data: Tensor | None  # a copy, where torch counts no writes
+
+
+def tensors_of(engine: Engine, form: str) -> tuple[Tensor, Tensor]:
     """`data` and `terms`, sharing the engine's memory. Both hold integers, so that `model.half()` passes them by."""
     with torch.inference_mode(False):
         data, terms = torch.from_numpy(engine.data), torch.from_numpy(engine.terms.view("int32"))
-    _remember(data, engine)
+    _remember(engine, data, terms, form)
     return data, terms
 
 
-def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def values_of(data: Tensor, terms: Tensor, form: Form) -> Codes:
+    if terms.dtype is not torch.int32 or data.is_floating_point():
+        raise TypeError(
+            f"a lowp layer's buffers hold packed bits, but were cast to {terms.dtype}; "
+            "load the program again, and use .to(dtype) in place of .type(dtype)"
+        )
+    return unpack(form, as_array(data), as_array(terms).view("float32"))
 
 
-def _remember(data: Tensor, engine: Engine) -> None:
+def _stamp(data: Tensor, terms: Tensor, form: str) -> tuple[Any, ...]:
+    writes = None if data.is_inference() else data._version
+    return form, data.data_ptr(), writes, as_array(terms).tobytes()
+
+
+def _remember(engine: Engine, data: Tensor, terms: Tensor, form: str) -> None:
     """A storage's Python object lasts as long as its memory, whichever tensors view it."""
-    vars(data.untyped_storage())["_lowp_engine"] = engine, _writes(data)
+    copy = data.clone() if data.is_inference() else None
+    vars(data.untyped_storage())["_lowp_built"] = _Built(engine, _stamp(data, terms, form), copy)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Eight bytes at a time where it can, since this reads all of a layer's weights."""
+    if first.is_contiguous() and first.nbytes % 8 == 0 and first.storage_offset() == 0:
+        first, second = (tensor.view(-1).view(torch.int64) for tensor in (first, second))
+    return torch.equal(first, second)
 
 
 def _engine_of(data: Tensor, terms: Tensor, form: str) -> Engine:
-    engine, writes = getattr(data.untyped_storage(), "_lowp_engine", (None, None))
-    if engine is None or writes != _writes(data):  # an exported program was loaded or copied
-        parsed = Form.parse(form)
-        engine = Engine(parsed, unpack(parsed, as_array(data), as_array(terms).view("float32")))
-        _remember(data, engine)
+    built: _Built | None = getattr(data.untyped_storage(), "_lowp_built", None)
+    if built and built.stamp == _stamp(data, terms, form) and (built.data is None or _are_equal(data, built.data)):
+        return built.engine
+    # An exported program was loaded or copied, or the buffers were written to.
+    parsed = Form.parse(form)
+    engine = Engine(parsed, values_of(data, terms, parsed))
+    _remember(engine, data, terms, form)
     return engine
 
 
@@ -56,7 +85,7 @@ def _layer_shape(x: Tensor, data: Tensor, terms: Tensor, form: str) -> Tensor:
 
 def _weight(data: Tensor, terms: Tensor, form: str) -> Tensor:
     parsed = Form.parse(form)
-    return torch.from_numpy(dequantize(parsed, unpack(parsed, as_array(data), as_array(terms).view("float32"))).copy())
+    return torch.from_numpy(dequantize(parsed, values_of(data, terms, parsed)).copy())
 
 
 def _weight_shape(data: Tensor, terms: Tensor, form: str) -> Tensor:

@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,31 +15,66 @@ from typing import Any
 from torch import nn
 
 from lowp.torch._layer import LowpLayer
+from lowp.torch._scheme import Scheme
 
 METHOD = "lowp"
 _REGISTRY, _QUANTIZER = "transformers.quantizers.auto", "lowp.torch._quantizer"
 
 
-def record_layers(model: Any) -> None:
-    """Lists the converted layers in the config of each outermost transformers model, for `from_pretrained`."""
-    if not _is_pretrained(model):
-        for child in model.children():
-            record_layers(child)
-        return
+def record_layers(model: nn.Module) -> None:
+    """Makes each transformers model in `model` save a checkpoint that `from_pretrained` restores, or else refuses."""
+    layers = [module for module in model.modules() if isinstance(module, LowpLayer)]
+    # A mere part of a transformers model has no config, but may be saved with the rest.
+    if any(_is_from_transformers(module) for module in model.modules()):
+        for layer in layers:
+            layer.saves_placeholder = True
+    _record_parts(model, [])
+    untie(model, layers)
+
+
+def _record_parts(module: Any, outer_configs: list[Any]) -> None:
+    """A part that shares an outer model's config is described by it. One with its own may be saved alone."""
+    if _is_pretrained(module):
+        is_described = any(module.config is config for config in outer_configs)
+        if not is_described and (groups := _names_by_scheme(module)):
+            if not any(module.config is part for config in outer_configs for part in _parts_of(config)):
+                _copy_config(module)
+            layers = [scheme._asdict() | {"names": names} for scheme, names in groups.items()]
+            module.config.quantization_config = {"quant_method": METHOD, "layers": layers, "as_in_memory": True}
+            outer_configs, is_described = [*outer_configs, module.config], True
+        if is_described:
+            # transformers would fuse, split and permute tensors into a publisher's layout, which codes do not survive.
+            module._weight_conversions = []
+    for child in module.children():
+        _record_parts(child, outer_configs)
+
+
+def _names_by_scheme(model: nn.Module) -> dict[Scheme, list[str]]:
     groups = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, LowpLayer):
             groups[module._form.scheme].append(name)
-    if not groups:
-        return
+    return groups
+
+
+def _parts_of(config: Any) -> Iterator[Any]:
+    for name in getattr(config, "sub_configs", ()):
+        if (part := getattr(config, name, None)) is not None:
+            yield part
+            yield from _parts_of(part)
+
+
+def _copy_config(model: Any) -> None:
+    """Float models may share the one that it has."""
     copies: dict[int, Any] = {}
-    copy.deepcopy(model.config, copies)  # float models may share this one
+    copy.deepcopy(model.config, copies)
     for module in model.modules():
         if id(config := vars(module).get("config")) in copies:
             module.config = copies[id(config)]
-    layers = [scheme._asdict() | {"names": names} for scheme, names in groups.items()]
-    model.config.quantization_config = {"quant_method": METHOD, "layers": layers}
-    untie(model, [module for module in model.modules() if isinstance(module, LowpLayer)])
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    return any(base.__module__.startswith(("transformers.", "transformers_modules.")) for base in type(module).__mro__)
 
 
 def _is_pretrained(module: nn.Module) -> bool:
