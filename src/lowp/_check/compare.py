@@ -23,12 +23,16 @@ from lowp._model_files import open_session
 _FLOAT_STEPS = 255  # a float output is compared as if its range were 8-bit codes
 
 
-def _codes_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def codes_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     apart = np.abs(found.astype(float) - expected)
     if expected.dtype.kind == "f":
         step = (float(expected.max(initial=0)) - float(expected.min(initial=0))) / _FLOAT_STEPS
         apart = np.nan_to_num(np.rint(apart / (step or 1)), nan=_FLOAT_STEPS, posinf=_FLOAT_STEPS)
     return apart
+
+
+def far_channels(apart: np.ndarray) -> list[int]:
+    return np.flatnonzero((apart > 1).reshape(-1, apart.shape[-1]).any(axis=0)).tolist()
 
 
 def _on_peer(peer: str, path: Path, feeds: Feeds, expected: np.ndarray) -> np.ndarray:
@@ -39,24 +43,23 @@ def _on_peer(peer: str, path: Path, feeds: Feeds, expected: np.ndarray) -> np.nd
 
 
 def _result(found: np.ndarray, expected: np.ndarray, product: Product | None) -> dict[str, Any]:
-    apart = _codes_apart(found, expected)
+    apart = codes_apart(found, expected)
     result = {"differing": int(np.count_nonzero(apart)), "largest": int(apart.max(initial=0))}
     if not apart.any() or product is None:
         return result | {"channels": [], "causes": []}
-    is_far = product.arranged(apart) > 1
-    channels = np.flatnonzero(is_far.reshape(-1, is_far.shape[-1]).any(axis=0)).tolist()
+    channels = far_channels(product.arranged(apart))
     has_cause = found.dtype.kind != "f" and found.size <= MAX_RESULTS
     return result | {"channels": channels, "causes": product.causes(found) if has_cause else []}
 
 
-def _blank_row(name: str, operator: str) -> dict[str, Any]:
+def blank_row(name: str, operator: str) -> dict[str, Any]:
     unknown = dict.fromkeys(("outputs", "can_saturate", "can_wrap"))
     return {"name": name, "operator": operator, **unknown, "wrapping_channels": [], "results": {}, "refusals": {}}
 
 
 def _row(part: Part, path: Path, feeds: Feeds, peers: Sequence[str]) -> dict[str, Any]:
     path.write_bytes(part.cut(feeds))
-    row, session = _blank_row(part.name, part.operator), open_session(path)
+    row, session = blank_row(part.name, part.operator), open_session(path)
     try:
         expected = session.run(None, feeds)[0]
     except OverflowError as error:
@@ -96,4 +99,4 @@ def layers(path: Path, session: BaseSession, feeds: Feeds, peers: Sequence[str])
             file.unlink()
     checked = {part.name for part in parts}
     refusal = {"refusals": {"lowp": "it is in a subgraph, or has only constant inputs"}}
-    return rows + [_blank_row(name, "") | refusal for name in session.lowp_nodes if name not in checked]
+    return rows + [blank_row(name, "") | refusal for name in session.lowp_nodes if name not in checked]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from lowp._check import Part
+from lowp._operations import Operation
 from lowp.onnx._graph import Graph, needed_by
 from lowp.onnx._node import Node, standard_domain
+from lowp.onnx._operations import varying_names
 from lowp.onnx._reading import read_model
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
 from lowp.onnx._translate.products import QDQ_LAYERS
@@ -55,14 +57,25 @@ def _cut(model: onnx.ModelProto, graph: Graph, nodes: list[Node], feeds: Mapping
     return helper.make_model(part, opset_imports=model.opset_import, ir_version=version).SerializeToString()
 
 
+def _read(path: Path) -> tuple[onnx.ModelProto, Graph]:
+    model, initializers = read_model(path)
+    return model, Graph(model.graph, {standard_domain(o.domain): o.version for o in model.opset_import}, initializers)
+
+
+def cutter(path: Path) -> Callable[[Operation, Mapping[str, np.ndarray]], bytes]:
+    """Makes a model of any one operator, for such inputs."""
+    model, graph = _read(path)
+
+    def cut(operation: Operation, feeds: Mapping[str, np.ndarray]) -> bytes:
+        return _cut(model, graph, needed_by(operation.outputs.values(), graph.ordered_nodes, feeds)[0], feeds)
+
+    return cut
+
+
 def parts(path: Path, names: Collection[str]) -> Iterator[Part]:
     """Those of the main graph's nodes that have these names."""
-    model, initializers = read_model(path)
-    graph = Graph(model.graph, {standard_domain(o.domain): o.version for o in model.opset_import}, initializers)
-    varying = graph.inputs.keys() - graph.constants.keys()
-    for node in graph.ordered_nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(filter(None, node.outputs))
+    model, graph = _read(path)
+    varying = varying_names(graph)
     for layer in (node for node in graph.ordered_nodes if node.name in names):
         if layer.kind in _ON_FLOATS:
             codes, output = list(_codes_read(graph, layer, varying)), _codes_written(graph, layer)

@@ -81,10 +81,13 @@ class Product(NamedTuple):
         terms |= {"a_zero_point": self.zero_point, "b_zero_point": op.b_zero_point}
         batch = y.shape[:-2] if self.b.ndim > 2 else ()
         a, b = (np.broadcast_to(v, (*batch, *v.shape[-2:])) if batch else v for v in (self.x, self.b))
-        found = [lowp.diagnose(y[i], lowp.prepare(b[i], **terms), a[i]).causes for i in np.ndindex(batch)]
-        # A matrix that fits without a fault may just not have met it.
-        candidates = dict.fromkeys(cause for causes in found for cause in causes)
-        return [c for c in candidates if all(c in causes or c.partition("+")[0] in causes for causes in found)]
+        return common_causes([lowp.diagnose(y[i], lowp.prepare(b[i], **terms), a[i]).causes for i in np.ndindex(batch)])
+
+
+def common_causes(found: Sequence[list[str]]) -> list[str]:
+    """Those of every matrix of a batch. One that fits without a fault may just not have met it."""
+    candidates = dict.fromkeys(cause for causes in found for cause in causes)
+    return [c for c in candidates if all(c in causes or c.partition("+")[0] in causes for causes in found)]
 
 
 def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[Product]:

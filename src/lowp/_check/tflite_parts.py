@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import tflite
 
 from lowp._check import Part
+from lowp._operations import Operation
 from lowp.tflite._file import File, Operator, read
 
 # Places in the vtables of the schema's Tensor, SubGraph and Model.
@@ -41,12 +42,20 @@ def _cut(content: bytes, file: File, operator: Operator, feeds: Mapping[str, np.
     return bytes(data)
 
 
+def cutter(path: Path) -> Callable[[Operation, Mapping[str, np.ndarray]], bytes]:
+    """Makes a model of any one operator, for such inputs."""
+    content = path.read_bytes()
+    file = read(content)
+    by_name = {file.tensors[operator.outputs[0]].name: operator for operator in file.operators if operator.outputs}
+    return lambda operation, feeds: _cut(content, file, by_name[operation.name], feeds)
+
+
 def parts(path: Path, names: Collection[str]) -> Iterator[Part]:
     """The operators whose outputs have these names."""
     content = path.read_bytes()
     file = read(content)
     for operator in file.operators:
-        if (name := file.tensors[operator.outputs[0]].name) in names:
+        if operator.outputs and (name := file.tensors[operator.outputs[0]].name) in names:
             sources = [file.tensors[index] for index in dict.fromkeys(operator.inputs) if index >= 0]
             inputs = [source.name for source in sources if source.value is None or source.name in file.fixed_inputs]
             yield Part(name, operator.kind, inputs, partial(_cut, content, file, operator))

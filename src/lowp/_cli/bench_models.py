@@ -18,18 +18,23 @@ PEERS = [name for name in RUNTIMES if name != "lowp"]
 _MARKS = {True: " ", False: "*", None: "?"}
 
 
-def _case(path: str, sizes: Sizes, inputs: Sequence[str]) -> tuple[models.Case, list[str]]:
+def _case(path: str, sizes: Sizes, inputs: Sequence[str], read: Callable[..., Any]) -> tuple[models.Case, list[str]]:
     """A case, and the names that --size may use for it."""
     ports = open_session(path).get_inputs()
-    given = files.read_feeds(inputs, ports, sizes)
+    given = read(inputs, ports, sizes)
     made_up = [port for port in ports if port.name not in given]
     case = models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given)
     return case, [*size_names(made_up), *given]
 
 
-def cases(paths: Sequence[str], size_texts: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[models.Case]:
+def cases(
+    paths: Sequence[str],
+    size_texts: Sequence[str] = (),
+    inputs: Sequence[str] = (),
+    read: Callable[..., Any] = files.read_feeds,
+) -> list[models.Case]:
     sizes = dict(map(parse_size, size_texts))
-    opened = [_case(path, sizes, inputs) for path in paths]
+    opened = [_case(path, sizes, inputs, read) for path in paths]
     known = list(dict.fromkeys(name for _, names in opened for name in names))
     if unknown := [name for name in sizes if name not in known]:
         raise ValueError(

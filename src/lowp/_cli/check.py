@@ -1,18 +1,20 @@
-"""Compare each layer of a model with the installed runtimes, and name the cause of any difference."""
+"""Compare each layer of a model with a device or the installed runtimes, and name the cause of any difference."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowp._bench import environment
 from lowp._bench.runtimes import RUNTIMES
-from lowp._cli import bench_models
+from lowp._cli import bench_models, inputs
 from lowp._diagnosis.report import runs
 from lowp._diagnosis.roundings import ROUNDINGS
+from lowp._graph.session import Port
 from lowp._model_files import open_session
 
 _NAME_END = 20  # characters kept at each end of a long name
@@ -22,8 +24,13 @@ _ANSWERS = {True: "yes", False: "no", None: "?"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .onnx or .tflite file")
     parser.add_argument("--input", action="append", help="in place of random values: FILE, NAME=FILE or X.npz")
+    parser.add_argument("--device", metavar="DIR", help="a device's outputs for --input, named as by `lowp dump`")
+    inputs.add_conversions(parser)
     parser.add_argument("--size", action="append", metavar="NAME=N", help="a free size, or an input's shape")
-    parser.add_argument("--peers", help=f"some of {','.join(bench_models.PEERS)}, or none; default: those installed")
+    parser.add_argument(
+        "--peers",
+        help=f"some of {','.join(bench_models.PEERS)}, or none; default: those installed, or none with --device",
+    )
     parser.add_argument("--json", action="store_true", help="JSON instead of a table")
 
 
@@ -39,7 +46,7 @@ def _cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return "-"
     if not result["differing"]:
-        return "0"
+        return "0, from its own wrong input" if result.get("inputs") == "device" else "0"
     channels = f" in channels {runs(result['channels'])}" if result["channels"] else ""
     return f"{result['differing']:,} by up to {result['largest']}{channels}: {_causes(result['causes'])}"
 
@@ -63,8 +70,9 @@ def _print_table(rows: list[dict[str, Any]], peers: list[str]) -> None:
     lines = [["layer", "operator", "outputs", "saturates", "wraps", *(f"differ on {peer}" for peer in peers)]]
     for row, label in zip(rows, _labels([_printable(row["name"]) for row in rows]), strict=True):
         wraps = f"channels {runs(row['wrapping_channels'])}" if row["wrapping_channels"] else _ANSWERS[row["can_wrap"]]
+        is_plain = row["can_wrap"] is None and "place" in row  # an operator that is no product
         outputs = "?" if row["outputs"] is None else f"{row['outputs']:,}"
-        cells = [label, row["operator"], outputs, _ANSWERS[row["can_saturate"]], wraps]
+        cells = [label, row["operator"], outputs, *(["-", "-"] if is_plain else [_ANSWERS[row["can_saturate"]], wraps])]
         lines.append(cells + [_cell(row["results"].get(peer)) for peer in peers])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -92,30 +100,52 @@ def _require_results(rows: list[dict[str, Any]], peers: list[str], are_named: bo
     raise RuntimeError(f"{nothing}; {_printable(next(reasons, 'they have no outputs for these inputs'))}")
 
 
+def _feeds(args: argparse.Namespace, fixed: Collection[str]) -> inputs.Feeds:
+    def read(texts: Sequence[str], ports: Sequence[Port], shapes: Any) -> inputs.Feeds:
+        given = inputs.one_run(inputs.read(texts, ports, shapes, args))
+        if args.device is not None and (missing := [port.name for port in ports if port.name not in {*given, *fixed}]):
+            raise ValueError(f"--device needs every input that the device ran on; add --input for {missing}")
+        return given
+
+    (case,) = bench_models.cases([args.model], args.size or (), args.input or (), read)
+    return dict(case.feeds(1))
+
+
 def run(args: argparse.Namespace) -> None:
     from lowp._check import compare
+    from lowp._cli import check_device
 
     path, session = Path(args.model), open_session(args.model)
-    if not session.lowp_nodes:
+    if not session.lowp_nodes and args.device is None:
         raise ValueError(f"{args.model!r} has no product or convolution of integers to check; quantize it first")
-    chosen = bench_models.choose_runtimes(args.peers)
+    chosen = bench_models.choose_runtimes(args.peers if args.device is None else args.peers or "none")
     suffix = path.suffix.lower()
     peers = [name for name in chosen if suffix in RUNTIMES[name].suffixes]
     if args.peers and (unfit := [name for name in chosen if name not in peers]):
         raise ValueError(f"--peers {unfit[0]} does not read {path.suffix} files; leave it out")
-    (case,) = bench_models.cases([args.model], args.size or (), args.input or ())
-    rows = compare.layers(path, session, case.feeds(1), peers)
+    feeds = _feeds(args, session._fixed)
+    on_device = None if args.device is None else check_device.rows(args.model, feeds, args.device)
+    rows = compare.layers(path, session, feeds, peers)
+    rows = rows if on_device is None else check_device.merged(on_device, rows)
+    runtimes, faulty = peers if on_device is None else [check_device.DEVICE, *peers], check_device.differing(rows)
     if args.json:
         versions = environment.versions(RUNTIMES[name].package for name in peers)
-        print(json.dumps({"model": args.model, "versions": versions, "layers": rows}, indent=1))
+        first = {} if on_device is None else {"first_difference": faulty[0]["name"] if faulty else None}
+        print(json.dumps({"model": args.model, "versions": versions, **first, "layers": rows}, indent=1))
     else:
-        _print_table(rows, peers)
+        _print_table(rows, runtimes)
+        if faulty:
+            check_device.print_first(faulty[0])
+    if faulty:
+        cause = _causes(faulty[0]["results"][check_device.DEVICE]["causes"])
+        count = f"{len(faulty)} of {_compared(rows, check_device.DEVICE)} layers differ on the device"
+        raise RuntimeError(f"{count}; the first is {faulty[0]['name']!r}: {cause}")
     if far := [row["name"] for row in rows if any(result["largest"] > 1 for result in row["results"].values())]:
         raise RuntimeError(f"{len(far)} of {len(rows)} layers differ by more than one code; the first is {far[0]!r}")
-    if not peers and args.peers != "none":
+    if not runtimes and args.peers != "none":
         packages = [RUNTIMES[name].package for name in bench_models.PEERS if suffix in RUNTIMES[name].suffixes]
         raise RuntimeError(
             f"nothing was compared, since no installed runtime reads {suffix} files; "
             f"run `pip install {packages[0]}`, or pass --peers none to check only for saturation and wrapping"
         )
-    _require_results(rows, peers, are_named=bool(args.peers))
+    _require_results(rows, runtimes, are_named=bool(args.peers))

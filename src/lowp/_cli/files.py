@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MAX_TEXT_BYTES = 2**28
 _SEPARATORS = {"csv": ",", "tsv": "\t", "txt": " "}
 _OUTPUT_FORMATS = {f".{name}": name for name in ("npy", "npz", *_SEPARATORS, "hex")}
-_INPUT_FORMATS = _OUTPUT_FORMATS | {".mem": "hex", ".memh": "hex", ".bin": "raw", ".raw": "raw"}
+INPUT_FORMATS = _OUTPUT_FORMATS | {".mem": "hex", ".memh": "hex", ".bin": "raw", ".raw": "raw"}
 # How NumPy's files start. A .npz is a zip file whose first member is a .npy, which a spreadsheet's is not.
 _SIGNATURES = {"npy": rb"\x93NUMPY[\x01-\x03]\x00", "npz": rb"(?s)PK\x03\x04.{26}[^\x00]*\.npy"}
 _SIGNATURE_BYTES = 4096
@@ -41,6 +41,7 @@ class Wanted(NamedTuple):
     dtype_flag: str = ""
     shape_flag: str = ""
     shape_is_stated: bool = False  # by the user, so that it applies to any format
+    takes_nan: bool = True  # in a table's cells
 
 
 def parse_shape(given: str) -> tuple[int, ...]:
@@ -50,7 +51,7 @@ def parse_shape(given: str) -> tuple[int, ...]:
 
 
 @contextmanager
-def _opened(name: str, path: str) -> Iterator[IO[bytes]]:
+def opened(name: str, path: str) -> Iterator[IO[bytes]]:
     try:
         with reading(path) as file:
             yield file
@@ -60,7 +61,7 @@ def _opened(name: str, path: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _opened_for_numpy(name: str, path: str, form: str) -> Iterator[IO[bytes]]:
-    with _opened(name, path) as file:
+    with opened(name, path) as file:
         try:
             yield file
         except OSError:
@@ -119,13 +120,13 @@ def _parsed(file: IO[bytes], form: str, wanted: Wanted) -> tables.Parsed:
     if form == "hex":
         return hex_words.read_hex(content, dtypes[0])
     if not dtypes or dtypes[0].kind not in "biu":
-        values, doubts = tables.read_table(content, None)
+        values, doubts = tables.read_table(content, None, wanted.takes_nan)
         return tables.Parsed(values.astype(dtypes[0] if dtypes else np.float64), doubts)
-    lows, highs = zip(*map(_limits, dtypes), strict=True)
+    lows, highs = zip(*map(value_limits, dtypes), strict=True)
     return tables.read_table(content, (min(lows), max(highs)))
 
 
-def _limits(dtype: np.dtype) -> tuple[int, int]:
+def value_limits(dtype: np.dtype) -> tuple[int, int]:
     if dtype.kind == "f":  # within which it holds every integer
         return -(2 << np.finfo(dtype).nmant), 2 << np.finfo(dtype).nmant
     return (0, 1) if dtype.kind == "b" else limits(dtype)
@@ -191,13 +192,13 @@ def _fitted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
         return array
     low, high = (int(array.min()), int(array.max())) if array.size else (0, 0)
     for dtype in dtypes:
-        if _limits(dtype)[0] <= low and high <= _limits(dtype)[1]:
+        if value_limits(dtype)[0] <= low and high <= value_limits(dtype)[1]:
             return array.astype(dtype)
     raise ValueError(f"{wanted.name} must fit {either(dtypes)}, but has values from {low} to {high}")
 
 
 def _suffix_format(path: str) -> str:
-    return _INPUT_FORMATS.get(Path(path).suffix.lower(), "npy")
+    return INPUT_FORMATS.get(Path(path).suffix.lower(), "npy")
 
 
 def _input_format(path: str) -> str:
@@ -210,7 +211,7 @@ def _input_format(path: str) -> str:
     return _suffix_format(path)
 
 
-def _note(path: str, doubt: str) -> None:
+def note(path: str, doubt: str) -> None:
     print(f"lowp: {path!r}: {doubt}", file=sys.stderr)
 
 
@@ -220,7 +221,7 @@ def holds_bits(path: str) -> bool:
 
 def _read_untyped(wanted: Wanted, path: str, form: str) -> np.ndarray:
     """A table, hex words or raw bytes."""
-    with _opened(wanted.name, path) as file:
+    with opened(wanted.name, path) as file:
         try:
             values, doubts = _parsed(file, form, wanted)
             array = _shaped(values, wanted)
@@ -228,7 +229,7 @@ def _read_untyped(wanted: Wanted, path: str, form: str) -> np.ndarray:
         except ValueError as error:
             raise ValueError(f"{wanted.name}, {path!r}: {error}") from error
     for doubt in doubts:
-        _note(path, doubt)
+        note(path, doubt)
     return array
 
 
@@ -241,7 +242,7 @@ def read_array(wanted: Wanted, path: str) -> np.ndarray:
     elif form == "npy":
         described = ".npy file of numbers, as numpy.save writes it"
         if Path(path).suffix.lower() != ".npy":
-            described += f", or have the suffix of its format: {either(list(_INPUT_FORMATS))}"
+            described += f", or have the suffix of its format: {either(list(INPUT_FORMATS))}"
         with _opened_for_numpy(wanted.name, path, described) as file:
             array = _array(file)
     else:
@@ -254,11 +255,14 @@ def _as_wanted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
 
 
 def read_feeds(
-    texts: Sequence[str], ports: Sequence[Port], shapes: Mapping[str, Sequence[int]] | None = None
+    texts: Sequence[str],
+    ports: Sequence[Port],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    read: Callable[[str, Wanted, str], np.ndarray] = lambda _, wanted, path: read_array(wanted, path),
 ) -> dict[str, np.ndarray]:
     """Each text is NAME=FILE, a .npz of named arrays, or a file for the first of `ports` that the others leave.
 
-    `shapes` are those that --size has stated, by input.
+    `shapes` are those that --size has stated, by input. `read` takes an input's name first.
     """
     stated, wanted = shapes or {}, {}
     for port in ports:
@@ -272,7 +276,7 @@ def read_feeds(
     for given in texts:
         # Both a name and a path may hold "=", so only the model's own names count.
         if name := max((name for name in wanted if given.startswith(f"{name}=")), key=len, default=None):
-            named.append((name, read_array(wanted[name], given.removeprefix(f"{name}="))))
+            named.append((name, read(name, wanted[name], given.removeprefix(f"{name}="))))
         elif "=" in given and not os.path.exists(given.rpartition(":")[0] if ".npz:" in given.lower() else given):
             raise ValueError(f"{given!r} is no file, and names no input; the model takes {list(wanted)}")
         elif _input_format(given) == "npz":
@@ -288,7 +292,7 @@ def read_feeds(
     left = [name for name in wanted if name not in names]
     if len(unnamed) > len(left):
         raise ValueError(f"no input is left for {unnamed[len(left)]!r}; the model takes {list(wanted)}")
-    return dict(named) | {name: read_array(wanted[name], path) for name, path in zip(left, unnamed, strict=False)}
+    return dict(named) | {name: read(name, wanted[name], path) for name, path in zip(left, unnamed, strict=False)}
 
 
 def add_format_flag(parser: argparse.ArgumentParser) -> None:
@@ -319,7 +323,7 @@ def write(path: str, form: str, arrays: Mapping[str, np.ndarray]) -> None:
             tables.write_table(file, array, _SEPARATORS[form])
     read_as = _suffix_format(path)
     if "npy" not in (form, read_as) and form != read_as and not {form, read_as} <= _SEPARATORS.keys():
-        _note(path, f"lowp reads that suffix as {read_as}; to read this file back, name it .{form}")
+        note(path, f"lowp reads that suffix as {read_as}; to read this file back, name it .{form}")
 
 
 def _write_archive(path: str, arrays: Mapping[str, np.ndarray]) -> None:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from lowp._bench.feeds import parse_size
-from lowp._cli import files
+from lowp._cli import files, inputs
 from lowp._model_files import open_session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .onnx or .tflite file")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="FILE in the model's order, NAME=FILE, or X.npz")
+    inputs.add_model_and_inputs(parser)
     parser.add_argument("-o", "--output", required=True, help="a file; several tensors need a .npz")
     files.add_format_flag(parser)
-    parser.add_argument(
-        "--size", action="append", metavar="INPUT=1x128", help="an input's shape, where its file and the model lack it"
-    )
     parser.add_argument(
         "--tensor", action="append", metavar="NAME", help="write this tensor, inner or not, instead; may be repeated"
     )
@@ -32,6 +29,16 @@ def _storable(name: str, value: Any) -> np.ndarray:
     return np.asarray(value, str if value.dtype == object else None)
 
 
+def _joined(name: str, values: Sequence[Any]) -> np.ndarray:
+    """The results of several runs, along their batch axis of 1, or else a new axis."""
+    arrays = [_storable(name, value) for value in values]
+    if len(arrays) == 1:
+        return arrays[0]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise ValueError(f"{name!r} has the shapes {sorted(shapes)} for these samples; run each on its own")
+    return np.concatenate(arrays) if arrays[0].shape[:1] == (1,) else np.stack(arrays)
+
+
 def run(args: argparse.Namespace) -> None:
     session = open_session(args.model)
     names = list(dict.fromkeys(args.tensor or (port.name for port in session.get_outputs())))
@@ -40,11 +47,11 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--output must end in .npz to hold {names}, but is {args.output!r}; or choose one with --tensor"
         )
-    shapes, inputs = dict(map(parse_size, args.size or ())), [port.name for port in ports]
-    if unknown := [name for name in shapes if name not in inputs]:
-        raise ValueError(f"--size names {unknown[0]!r}, which is no input; choose from {inputs}")
-    feeds = files.read_feeds(args.inputs, ports, shapes)
-    results = {name: _storable(name, value) for name, value in zip(names, session.run(names, feeds), strict=True)}
+    runs = inputs.runs(args, ports)
+    outputs = zip(*[session.run(names, feeds) for feeds in runs], strict=True)
+    results = {name: _joined(name, values) for name, values in zip(names, outputs, strict=True)}
+    if len(runs) > 1:
+        print(f"lowp: the model ran on each of {len(runs):,} samples in turn", file=sys.stderr)
     if args.explain:
-        print(session.explain(feeds))
+        print(session.explain(runs[0]))
     files.write(args.output, form, results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
@@ -96,6 +97,12 @@ def _real(cell: str) -> float:
         return float(int(cell, 0))
 
 
+def _known_real(cell: str) -> float:
+    if math.isnan(value := _real(cell)):
+        raise ValueError(cell)
+    return value
+
+
 def _integer(bounds: Bounds, cell: str) -> int:
     value = number(cell.strip(_PADDING))
     if value is None or not bounds[0] <= value <= bounds[1] or value != int(value):
@@ -104,18 +111,20 @@ def _integer(bounds: Bounds, cell: str) -> int:
 
 
 def _fix(cell: str, is_first_line: bool) -> str:
+    if _MISSING_VALUE.fullmatch(cell) or cell.lower() == "nan":
+        return "; fill in the missing value"
     if number(cell) is not None:
         return ""
-    if _MISSING_VALUE.fullmatch(cell):
-        return "; fill in the missing value"
     if _LOCAL_NUMBER.fullmatch(cell):
         return "; save numbers with a decimal point, and no marks between thousands"
     return "; if that column labels the rows, delete it" if is_first_line else ""
 
 
-def _body(lines: dict[int, str], separator: str, width: int, index: int, bounds: Bounds | None) -> np.ndarray:
+def _body(
+    lines: dict[int, str], separator: str, width: int, index: int, bounds: Bounds | None, takes_nan: bool
+) -> np.ndarray:
     """Without the first `index` columns, which may hold anything."""
-    convert: Callable[[str], float] = partial(_integer, bounds) if bounds else _real
+    convert: Callable[[str], float] = partial(_integer, bounds) if bounds else _real if takes_nan else _known_real
     wanted = f"an integer from {bounds[0]} to {bounds[1]}" if bounds else "a number, such as -1.5"
     dtype = np.float64 if bounds is None else np.int64 if bounds[0] < 0 else np.uint64
     converters = {column: len if column < index else convert for column in range(width)}
@@ -151,7 +160,7 @@ def _doubts(table: np.ndarray, names: list[str], has_index: bool) -> Iterator[st
         yield "its first column is read as data; if that numbers the rows, delete it (index=False in pandas)"
 
 
-def read_table(text: str, bounds: Bounds | None) -> Parsed:
+def read_table(text: str, bounds: Bounds | None, takes_nan: bool = True) -> Parsed:
     """2-D: 64-bit integers within `bounds`, or without them float64."""
     lines, separator = _lines(text)
     header = _header(lines, separator)
@@ -161,7 +170,7 @@ def read_table(text: str, bounds: Bounds | None) -> Parsed:
     width = len(_cells(next(iter(body.values())), separator))
     # A shorter line is a title. A column is an index only if none of the others names it.
     index = min((_index_columns(names) for names in header.values() if len(names) >= width), default=0)
-    table = _body(body, separator, width, min(index, width - 1), bounds)
+    table = _body(body, separator, width, min(index, width - 1), bounds, takes_nan)
     names = next(reversed(header.values()), [])
     doubts = list(_doubts(table, names, index > 0))
     if len(names) > width and separator != " ":  # which also divides the words of a title

@@ -66,8 +66,12 @@ class Operations(ABC):
         """In the order in which they run."""
 
     @abstractmethod
+    def varies(self, name: str) -> bool:
+        """Whether a run gives this tensor, and it is no constant."""
+
+    @abstractmethod
     def constant(self, name: str) -> np.ndarray:
-        """Raises `NoArithmetic` if the tensor depends on a feed."""
+        """Raises `NoArithmetic` if the tensor is not one."""
 
     def layers(self) -> list[ModelLayer]:
         found = []

@@ -26,6 +26,7 @@ class Arithmetic(NamedTuple):
     window: dict[str, Any] | None = None  # a convolution's stride, padding, dilation and groups
     as_input: Callable[[np.ndarray], np.ndarray] = np.asarray  # from the model's tensor to what lowp takes
     as_output: Callable[[np.ndarray], np.ndarray] = np.asarray  # and to what lowp gives; it only moves values
+    is_transposed: bool = False  # so that `window` slides over what `Spread` gives
 
     @property
     def is_batched(self) -> bool:

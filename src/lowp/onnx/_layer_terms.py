@@ -149,7 +149,13 @@ def _laid_out(node: Node, product: Arithmetic) -> Arithmetic:
         window["padding"] = "same"
     elif auto_pad == "SAME_LOWER" and window["stride"] != (1, 1):  # its padding depends on the image's size
         window["padding"], as_input = 0, partial(_padded, node, taps, zero_point)
-    return product._replace(weights=filters, window=window, as_input=as_input, as_output=_as_images)
+    return product._replace(
+        weights=filters,
+        window=window,
+        as_input=as_input,
+        as_output=_as_images,
+        is_transposed=node.kind == "ConvTranspose",
+    )
 
 
 def _after(first: _Move, second: _Move, x: np.ndarray) -> np.ndarray:

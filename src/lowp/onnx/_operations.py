@@ -45,6 +45,9 @@ class OnnxOperations(Operations):
         for node in graph.ordered_nodes:
             self._readers.setdefault(node.input(0), []).append(node)
 
+    def varies(self, name: str) -> bool:
+        return name in self._varying
+
     def constant(self, name: str) -> np.ndarray:
         if name in self._varying:
             raise NoArithmetic

@@ -92,7 +92,9 @@ def _arithmetic(operator: Operator, inputs: dict[str, Declared], values: Values)
         starts = [window.padding_for(axis, size)[0] for axis, size in enumerate(sizes)]
         kept = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         spread = Spread(product.input_zero_point, window.stride, window.size, kept)
-        return product._replace(weights=filters[:, ::-1, ::-1], window={"groups": 1}, as_input=spread)
+        return product._replace(
+            weights=filters[:, ::-1, ::-1], window={"groups": 1}, as_input=spread, is_transposed=True
+        )
     window = window_of(options, filters.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
     geometry = {"stride": window.stride, "dilation": window.dilation, "padding": window.padding or "same"}
     # An inner tensor's declared shape may be empty, and is only needed to show a convolution's groups.
@@ -105,11 +107,17 @@ def _channels(kind: str, filters: np.ndarray, options: Any) -> int:
 
 
 class TfliteOperations(Operations):
-    """Each goes by the name of its first output. `products` are the names of those that multiply integers."""
+    """Each goes by the name of its first output.
 
-    def __init__(self, file: File, products: Collection[str]) -> None:
-        self._file, self._products = file, set(products)
+    `products` are those that multiply integers, and `known` are the tensors that a run can give.
+    """
+
+    def __init__(self, file: File, products: Collection[str], known: Collection[str]) -> None:
+        self._file, self._products, self._known = file, set(products), known
         self._declared = {declared.name: declared for declared in file.tensors}
+
+    def varies(self, name: str) -> bool:
+        return self._declared[name].value is None and name in self._known
 
     def constant(self, name: str) -> np.ndarray:
         if (value := self._declared[name].value) is None:

@@ -56,7 +56,7 @@ class Session(BaseSession):
         return self._operations().layers()
 
     def _operations(self) -> Operations:
-        return TfliteOperations(self._file, self.lowp_nodes)
+        return TfliteOperations(self._file, self.lowp_nodes, self._names)
 
     def _arrays(self, feeds: dict[str, Any]) -> list[np.ndarray]:
         for name, shape in self._fixed.items():
