@@ -66,6 +66,10 @@ def _doubts(values: np.ndarray, written_bits: int) -> Iterator[str]:
 
 def read_hex(text: str, dtype: np.dtype) -> Parsed:
     """Each word is the bits of one `dtype`. It is 2-D if all lines have the same number of words, and several."""
+    # A simulator writes millions of whole words, one a line, and those need no checks.
+    if re.fullmatch(rf"(?:[0-9a-fA-F]{{{2 * dtype.itemsize}}}\r?\n|//[^\n]*\n)++", text):
+        content = bytes.fromhex(re.sub("//.*", "", text))
+        return Parsed(np.frombuffer(content, dtype.newbyteorder(">")).astype(dtype), [])
     patterns, widths, bits = list[int](), set(), 8 * dtype.itemsize
     written_bits, doubts = 0, list[str]()
     for words in _lines(text, dtype):
@@ -82,4 +86,6 @@ def read_hex(text: str, dtype: np.dtype) -> Parsed:
 
 
 def write_hex(file: IO[bytes], array: np.ndarray) -> None:
-    np.savetxt(file, array.ravel().view(f"u{array.itemsize}"), f"%0{2 * array.itemsize}x")
+    if array.size:
+        big_endian = array.astype(array.dtype.newbyteorder(">")).tobytes()
+        file.write(big_endian.hex("\n", array.itemsize).encode() + b"\n")

@@ -73,13 +73,13 @@ def _image_axes(name: str, shape: list[int | None]) -> tuple[str, dict[str, int 
 
 def _decoded(name: str, path: str, sizes: dict[str, int | None], resizes: bool) -> np.ndarray:
     """(height, width, channels), the right way up."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     with files.opened(name, path) as file:
         try:
             image = ImageOps.exif_transpose(Image.open(file, formats=("PNG", "JPEG")))
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            reason = "it is neither" if isinstance(error, Image.UnidentifiedImageError) else error
+            reason = "it is neither" if isinstance(error, UnidentifiedImageError) else error
             raise ValueError(f"{name}, {path!r}, must be a whole PNG or JPEG file ({reason})") from error
     if image.mode.startswith(("I", "F")):
         raise ValueError(f"{name}, {path!r}, has more than 8 bits a channel; save it with 8, or as a .npy")
