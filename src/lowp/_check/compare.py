@@ -93,7 +93,7 @@ def layers(path: Path, session: BaseSession, feeds: Feeds, peers: Sequence[str])
     parts = [part for part in cutter.parts(path, set(session.lowp_nodes)) if part.inputs]
     tensors, rows = _inputs(session, parts, feeds), []
     with tempfile.TemporaryDirectory() as folder:
-        for index, part in enumerate(tqdm(parts, unit="layer", leave=False)):
+        for index, part in enumerate(tqdm(parts, unit="layer", leave=False, disable=None)):
             file = Path(folder, f"{index}{suffix}")
             rows.append(_row(part, file, {name: tensors[name] for name in part.inputs}, peers))
             file.unlink()

@@ -86,7 +86,9 @@ class Device:
         if product and product.output == name and found[name].size <= MAX_RESULTS:
             result["channels"] = far_channels(product.as_output(codes_apart(found[name], expected[name])))
             result |= _diagnosis(product, changed.get(source, self._trace.tensor(source)), found[name])
-        return result if result["causes"] else result | _layout(found[name], expected[name])
+        # This names the tensor's own axes, which in ONNX are not the layer's.
+        layout = _layout(found[name], expected[name])
+        return result | layout | {"causes": result["causes"] or layout.get("causes", [])}
 
     def compare(self, operation: Operation, found: _Tensors) -> dict[str, Any] | None:
         """Takes the operators in order, each with those of its outputs that the device gave."""

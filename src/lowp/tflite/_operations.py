@@ -19,6 +19,7 @@ from lowp._spec.stages import FixedPoint, FloatScale
 from lowp.tflite._file import Declared, File, Operator, _names, vector
 from lowp.tflite._fixed_point import round_away
 from lowp.tflite._node import CODES, RANGES, coding_of, fused_activation, scale_of
+from lowp.tflite._products import _FAR_OUT
 from lowp.tflite._windows import window_of
 
 # For each product: its options, the axes of its weights, and the roles of its inputs.
@@ -72,6 +73,8 @@ def _arithmetic(operator: Operator, inputs: dict[str, Declared], values: Values)
     scale = scale_of(x) * np.asarray(w.coding.scale, np.float64) / scale_of(y)
     codes = _codes(y, "NONE" if kind == "BATCH_MATMUL" else fused_activation(options))
     has_wide_sums = x.dtype == np.int16 and (bias is None or bias.dtype == np.int64)
+    if scale.max() >= _FAR_OUT and not has_wide_sums:  # LiteRT may wrap there, which no stage does
+        raise NoArithmetic
     stage = FixedPoint.from_scale(scale, rounding="q15" if has_wide_sums else "double", **codes)
     w_zero_point = w.coding.zero_point if w.coding.axis is None else 0
     product = Arithmetic(y.name, stored, stored, coding_of(x).zero_point, w_zero_point, bias, stage, scale)
