@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp._graph import build
+from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT8, INT32, UINT8
-from lowp._graph.tensor import Coding, Tensor, clip, constant, fma, maximum, minimum, select
+from lowp._graph.tensor import Coding, Tensor, constant, fma, maximum, minimum, select
 from lowp.tflite._fixed_point import round_floats
 from lowp.tflite._node import Unsupported
+from lowp.tflite._windows import image_shape
 
 
 class Quantized(NamedTuple):
@@ -34,7 +35,7 @@ def quantize(x: Tensor, axes: Iterable[int], *, is_asymmetric: bool) -> Quantize
 def _symmetric(x: Tensor, axes: Sequence[int]) -> Quantized:
     reach = build.reduce("max", abs(x), axes)
     reach = select(reach > 0, reach, 127)
-    return Quantized(round_floats(x * (127 / reach), -127, 127).cast(INT8), reach / 127, None)
+    return Quantized(_to_codes(x * (127 / reach), 0), reach / 127, None)
 
 
 def _asymmetric(x: Tensor, axes: Sequence[int]) -> Quantized:
@@ -42,8 +43,20 @@ def _asymmetric(x: Tensor, axes: Sequence[int]) -> Quantized:
     span = top - minimum(build.reduce("min", x, axes), 0)
     scale = select(span > 0, span / 255, 1)
     zero_point = round_floats(fma(top / span, -255, 127), -128, 127)
-    codes = clip(round_floats(x * (1 / scale), -255, 255) + zero_point, -128, 127)
-    return Quantized(codes.cast(INT8), scale, zero_point)
+    return Quantized(_to_codes(x * (1 / scale), zero_point), scale, zero_point)
+
+
+def _to_codes(steps: Tensor, zero_point: Tensor | int) -> Tensor:
+    """Setting a float's last bit moves a tie away from zero, and changes how nothing else rounds."""
+    return functions.round_to_codes((steps.bit_cast(INT32) | 1).bit_cast(FLOAT32), zero_point, INT8)
+
+
+def quantize_images(x: Tensor, *, is_asymmetric: bool) -> Quantized:
+    """Each has a scale of its own. Whole lines are reduced, since a pixel may not fill a vector."""
+    batch, height, width, channels = image_shape(x)
+    lines = build.reshape(x, (batch, height, 1, width * channels))
+    quantized = quantize(lines, [1, 2, 3], is_asymmetric=is_asymmetric)
+    return quantized._replace(codes=build.reshape(quantized.codes, x.shape))
 
 
 def signed(w: Tensor) -> Tensor:

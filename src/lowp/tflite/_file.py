@@ -160,6 +160,7 @@ class File:
         """Another graph of the same file."""
         if number not in self._graphs:
             other = File(self.data, number)
+            next(iter(self._graphs.values()))._spend(4 * len(self.data) - other._allowance + len(other.tensors))
             other._graphs = self._graphs
             self._graphs[number] = other
         return self._graphs[number]

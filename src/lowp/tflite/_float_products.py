@@ -18,7 +18,6 @@ from lowp.tflite._floats import activate
 from lowp.tflite._node import Node, Translator, Unsupported
 from lowp.tflite._windows import geometry, image_shape, window_of
 
-_IMAGE_AXES = 1, 2, 3
 _MOST_ORDERED_TERMS = 64  # a guess: longer sums are slow to compile as maps
 _MOST_DEPTHWISE_TAPS = 1024
 _MOST_GROUPS = 256
@@ -136,12 +135,12 @@ def _convolve_codes(node: Node, x: Tensor, w: Tensor, slide: dict[str, Any]) -> 
     is_depthwise = node.kind == "DEPTHWISE_CONV_2D"
     # LiteRT has two kernels. Only the one for scales that differ uses a zero point.
     is_asymmetric = bool(is_depthwise or groups > 1 or np.ptp(scales))
-    images = _dynamic.quantize(x, _IMAGE_AXES, is_asymmetric=is_asymmetric)
+    images = _dynamic.quantize_images(x, is_asymmetric=is_asymmetric)
     codes = images.codes
     if images.zero_point is not None:
         codes = _padded_with(codes, images.zero_point.cast(INT8), slide["padding"])
         slide = {**slide, "padding": 0}
-    sums = images.centred_sums(build.convolution(codes, w, groups=groups, **slide), w.value.sum(_IMAGE_AXES, INT32))
+    sums = images.centred_sums(build.convolution(codes, w, groups=groups, **slide), w.value.sum((1, 2, 3), INT32))
     if is_asymmetric and not is_depthwise:
         return sums * scales * images.scale
     return sums * (images.scale * scales)
@@ -169,7 +168,7 @@ def _transposed_convolution(node: Node) -> Tensor:
     slide = _products.transposed_geometry(node, x, w, options)
     if w.coding is None:
         return _finish(node, functions.transposed_convolution(x, w, convolve=_convolve_floats, **slide), 3, options)
-    codes, scale, zero_point = _dynamic.quantize(x, _IMAGE_AXES, is_asymmetric=True)
+    codes, scale, zero_point = _dynamic.quantize_images(x, is_asymmetric=True)
     assert zero_point is not None
     sums = functions.transposed_convolution(codes.cast(INT16) - zero_point.cast(INT16), w, **slide)
     return _finish(node, sums.cast(FLOAT32) * w.coding.scale * scale, 3, options)

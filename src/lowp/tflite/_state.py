@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from lowp._graph.tensor import Tensor, constant, placeholder
 from lowp.tflite._file import Declared, File, Operator
 from lowp.tflite._node import Unsupported
 
+MAX_ELEMENTS = 2**24
 _RESOURCE = "variable "  # starts the name of a VAR_HANDLE's variable, which all of a file's graphs share
 
 
@@ -36,8 +38,11 @@ def state_name(graph: File, variable: Declared) -> str:
 
 def blank(declared: Declared | Tensor) -> np.ndarray:
     """LiteRT fills int8 with its zero point, and all other types with 0."""
+    shape = tuple(map(int, declared.shape))
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"a variable may have at most {MAX_ELEMENTS} elements, not the shape {shape}")
     zero_point = declared.coding.zero_point if declared.coding and declared.dtype == INT8 else 0
-    return np.full([int(size) for size in declared.shape], zero_point, declared.dtype)
+    return np.full(shape, np.ravel(zero_point)[:1].astype(declared.dtype).item(), declared.dtype)
 
 
 class Variables:
