@@ -253,6 +253,14 @@ def conversions(m, dtype):
         m.add("QUANTIZE", [x], m.result(target))
 
 
+@case(["int32"])
+def wide_codes(m, dtype):
+    for scale in (2.0**-31, 3e-7, 1e-3):
+        wide = m.add("QUANTIZE", [m.random_input("int16", (500,), 0.5)], m.tensor(dtype, scale))
+        for target in SIGNED:
+            m.add("QUANTIZE", [wide], m.result(target, 0.5))
+
+
 @case(["int8"])
 def dequantized_weights(m, dtype):
     m.random_input(dtype, (1,))
@@ -285,10 +293,11 @@ def positions_of_extremes(m, dtype):
     m.add("ARG_MIN", [x, [1]], m.tensor("int32"), table("ArgMinOptions", OutputType=2))
 
 
-@case(["int8"])
+@case(["int8", "uint8"])
 def l2_normalization(m, dtype):
     for values in (m.codes_of(dtype, (40, 30)), m.codes_of(dtype, (40, 2)) >> 6):
-        m.add("L2_NORMALIZATION", [m.input(values, 0.1, 1)], m.tensor(dtype, 2.0**-7), table("L2NormOptions"))
+        y = m.tensor(dtype, 2.0**-7, 128 if dtype == "uint8" else 0)
+        m.add("L2_NORMALIZATION", [m.input(values, 0.1, 1)], y, table("L2NormOptions"))
 
 
 @case(EVERY, kind=["Bilinear", "NearestNeighbor"])

@@ -79,12 +79,12 @@ def float_lstm(m, dtype, stored, form):
 @case(["int8"])
 def integer_svdf(m, dtype):
     m.runs = 12
-    for rank, length in [(1, 8), (3, 5), (2, 1)]:
+    for rank, length, reach in [(1, 8, 4), (3, 5, 4), (2, 1, 4), (1, 2, 1e-9)]:
         x = m.random_input(dtype, (3, 20))
         features = m.constant(m.codes_of(dtype, (240, 20)), m.random.uniform(0.001, 0.002))
         over_time = m.constant(m.codes_of("int16", (240, length)) >> 5, m.random.uniform(3e-4, 6e-4))
         bias = m.constant(m.random.randint(-(10**7), 10**7, 240 // rank).astype(np.int32), 1e-7) if rank < 3 else None
-        state = m.tensor("int16", m.coding("int16", 4)[0], shape=(3, 240 * length), IsVariable=True)
+        state = m.tensor("int16", m.coding("int16", reach)[0], shape=(3, 240 * length), IsVariable=True)
         options = table("SVDFOptions", Rank=rank, FusedActivationFunction=RELU)
         m.add("SVDF", [x, features, over_time, bias, state], m.result(dtype), options)
         m.results.append(state)

@@ -167,8 +167,8 @@ def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
 
 
 def _quantize(node: Node) -> Tensor:
-    x = node.input(0, (*CODES, FLOAT32))
-    if node.dtype not in CODES:
+    x = node.input(0, (*CODES, INT32, FLOAT32))
+    if node.dtype not in CODES and (x.dtype, node.dtype) != (INT16, INT32):
         raise Unsupported(f"to {node.dtype}")
     scale, zero_point, _ = node.coding
     if x.dtype != FLOAT32:

@@ -33,13 +33,14 @@ class Buffers:
         self._session: Session | None = None  # until the tensors are allocated
         self._feeds: dict[str, np.ndarray] = {}
         self._inputs: dict[int, np.ndarray] = {}  # the same arrays
-        self._results: dict[int, np.ndarray] = {}
+        self._results: list[np.ndarray] = []
         unknown = after_custom_operators(file)
         computed = [index for operator in file.operators for index in operator.outputs]
         self._computed = {index for index in computed if file.tensors[index].name not in unknown}
         wanted = dict.fromkeys([*file.outputs, *sorted(self._computed)] if keeps_all else file.outputs)
-        self._wanted = [index for index in wanted if file.tensors[index].name not in unknown]
-        self._names = None if self._wanted == file.outputs else [file.tensors[index].name for index in self._wanted]
+        known = [index for index in wanted if file.tensors[index].name not in unknown]
+        self._wanted = {index: place for place, index in enumerate(known)}  # with their places among the results
+        self._names = None if known == file.outputs else [file.tensors[index].name for index in known]
 
     def declared(self, index: int) -> Declared:
         return self.file.tensors[check_integer("tensor_index", index, (0, len(self.file.tensors) - 1))]
@@ -55,6 +56,7 @@ class Buffers:
             )
         if shape != self._shapes[index]:
             self._shapes[index], self._session = shape, None
+            self._inputs, self._results = {}, []
 
     def allocate(self) -> None:
         """As in LiteRT, new shapes clear the state of LSTM and SVDF layers."""
@@ -62,10 +64,12 @@ class Buffers:
             return
         shapes = tuple(self._shapes.values())
         is_open = all(_fits(shape, self.file.signatures[index]) for index, shape in self._shapes.items())
-        session = self._sessions(None if is_open else shapes)
+        try:
+            session = self._sessions(None if is_open else shapes)
+        except ValueError as error:
+            raise RuntimeError(str(error)) from error
         session._variables = self._variables
         self.reset_variable_tensors()
-        self._inputs, self._results = {}, {}
         for index, shape in self._shapes.items():
             if (declared := self.file.tensors[index]).dtype is not None:
                 self._inputs[index] = (
@@ -82,11 +86,13 @@ class Buffers:
     def invoke(self) -> None:
         if self._session is None:
             raise RuntimeError("the tensors are not allocated; call allocate_tensors() first")
-        if self._wanted:
-            self._results = dict(zip(self._wanted, self._session.run(self._names, self._feeds), strict=True))
+        try:
+            self._results = self._session.run(self._names, self._feeds) if self._wanted else []
+        except (ValueError, IndexError, OverflowError) as error:
+            raise RuntimeError(str(error)) from error
 
     def write(self, index: int, value: Any) -> None:
-        target = self._inputs.get(index) if self._session else None
+        target = self._inputs.get(index)
         if target is None:
             if not self.declared(index).is_variable and index not in self._shapes:
                 raise ValueError(
@@ -103,8 +109,10 @@ class Buffers:
 
     def array(self, index: int) -> np.ndarray:
         """Not a copy."""
-        if self._session and (found := self._inputs.get(index, self._results.get(index))) is not None:
-            return found
+        if index in self._inputs:
+            return self._inputs[index]
+        if self._results and index in self._wanted:
+            return self._results[self._wanted[index]]
         declared = self.declared(index)
         if declared.value is not None:
             return declared.value.astype(_scalar_type(declared), copy=False)

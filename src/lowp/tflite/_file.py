@@ -147,6 +147,7 @@ class File:
         self.signatures = {i: self.open_shape(i) for i in (*self.inputs, *self.outputs)}
         self.fixed_inputs: dict[str, list[int]] = {}
         self._fix_output_shapes()
+        self._read_wide_codings()
 
     @property
     def free_inputs(self) -> list[Declared]:
@@ -211,6 +212,14 @@ class File:
                 shape = np.array(self.tensors[outputs[0]].shape, np.int32)
                 self.tensors[inputs[0]] = self.tensors[inputs[0]]._replace(value=shape)
                 self.fixed_inputs[self.tensors[inputs[0]].name] = shape.tolist()
+
+    def _read_wide_codings(self) -> None:
+        """int32 holds codes only beside a QUANTIZE. A bias's scales are unused, and are often declared wrongly."""
+        for operator in self.operators:
+            for index in operator.inputs + operator.outputs if operator.kind == "QUANTIZE" else []:
+                declared = self.tensors[index]
+                if index >= 0 and declared.type == "int32" and (table := self.tensor_table(index).Quantization()):
+                    self.tensors[index] = declared._replace(coding=self._coding(table, declared.name, declared.shape))
 
     def _spend(self, items: int) -> None:
         """Entries may share what they point to, so a small file could otherwise take any time to read."""

@@ -65,7 +65,7 @@ class Interpreter:
 
     def allocate_tensors(self) -> None:
         """Prepares the model for its inputs' shapes. It raises `RuntimeError` if lowp cannot run it."""
-        _allocate(self._main)
+        self._main.allocate()
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:
         """With `strict`, only the sizes that the file leaves open may change. Call `allocate_tensors` afterwards."""
@@ -77,11 +77,12 @@ class Interpreter:
 
     def invoke(self) -> None:
         """Runs the model once."""
-        _invoke(self._main)
+        self._main.invoke()
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
         """A copy of any tensor."""
-        return self._graph(subgraph_index).array(tensor_index).copy()
+        graph = self._graph(subgraph_index) if subgraph_index else self._main
+        return graph.array(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
         """A function that gives the tensor itself, to be read or filled in place before the next `invoke`."""
@@ -147,10 +148,10 @@ class SignatureRunner:
         arrays = {indices[name]: as_array(name, value) for name, value in inputs.items()}
         for index, array in arrays.items():
             graph.resize(index, array.shape)
-        _allocate(graph)
+        graph.allocate()
         for index, array in arrays.items():
             graph.write(index, array)
-        _invoke(graph)
+        graph.invoke()
         return {name: graph.array(index).copy() for name, index in self._signature.outputs.items()}
 
     def get_input_details(self) -> dict[str, _Details]:
@@ -158,17 +159,3 @@ class SignatureRunner:
 
     def get_output_details(self) -> dict[str, _Details]:
         return {name: self._graph.details(index) for name, index in self._signature.outputs.items()}
-
-
-def _allocate(graph: Buffers) -> None:
-    try:
-        graph.allocate()
-    except ValueError as error:
-        raise RuntimeError(str(error)) from error
-
-
-def _invoke(graph: Buffers) -> None:
-    try:
-        graph.invoke()
-    except (ValueError, IndexError, OverflowError) as error:
-        raise RuntimeError(str(error)) from error

@@ -11,8 +11,8 @@ import tflite
 
 from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
-from lowp._graph.tensor import Tensor, constant, select
-from lowp._spec.checks import check_dtype
+from lowp._graph.tensor import Coding, Tensor, clip, constant, select
+from lowp._spec.checks import check_dtype, limits
 from lowp._spec.stages import Accumulator, FixedPoint, FloatScale
 from lowp.tflite._file import check_shape
 from lowp.tflite._fixed_point import Multiplier, shift_right, times
@@ -63,13 +63,14 @@ def _has_wide_sums(x: Tensor, bias: np.ndarray | None) -> bool:
     return x.dtype == INT16 and (bias is None or bias.dtype == INT64)
 
 
-def _in_fixed_point(node: Node, product: Callable[..., Tensor], scale: Any, activation: str = "NONE") -> Tensor:
+def in_fixed_point(product: Callable[..., Tensor], scale: Any, *, coding: Coding, **codes: Any) -> Tensor:
     """A stage saturates where LiteRT's 32-bit arithmetic wraps, so a scale that may cause that is applied apart."""
+    stage = FixedPoint.from_scale(scale, **codes)
     if np.max(scale) < _FAR_OUT:
-        return product(output=FixedPoint.from_scale(scale, **_codes(node, activation)), coding=node.coding)
+        return product(output=stage, coding=coding)
     fractions, exponents = np.array([Multiplier.of(real) for real in np.ravel(scale)], np.int32).T
-    scaled = times(product() << np.maximum(exponents, 0), fractions)
-    return node.to_codes(shift_right(scaled, np.maximum(-exponents, 0)), activation)
+    steps = shift_right(times(product() << np.maximum(exponents, 0), fractions), np.maximum(-exponents, 0))
+    return clip(steps + stage.zero_point, *(stage.clamp or limits(stage.dtype))).cast(stage.dtype)
 
 
 def _convolution_codes(
@@ -80,7 +81,7 @@ def _convolution_codes(
     convolve = partial(convolve, x_zero_point=coding_of(x).zero_point, w_zero_point=w_zero_point, bias=bias)
     scale, activation = _real_scale(node, x, w), fused_activation(options)
     if not _has_wide_sums(x, bias):
-        return _in_fixed_point(node, convolve, scale, activation)
+        return in_fixed_point(convolve, scale, coding=node.coding, **_codes(node, activation))
     return convolve(output=FixedPoint.from_scale(scale, rounding="q15", **_codes(node, activation)), coding=node.coding)
 
 
@@ -170,7 +171,9 @@ def _batch_matmul(node: Node) -> Tensor:
             raise Unsupported("on int16 with a zero point")
         return node.to_codes(_rescale_wide(_sixteen_bit_product(a, b), Multiplier.of(scale)))
     zero_points = {"a_zero_point": coding_of(a).zero_point, "b_zero_point": coding_of(b).zero_point}
-    return _in_fixed_point(node, partial(build.product, a, b, **zero_points), scale)
+    return in_fixed_point(
+        partial(build.product, a, b, **zero_points), scale, coding=node.coding, **_codes(node, "NONE")
+    )
 
 
 def _sixteen_bit_product(a: Tensor, b: Tensor) -> Tensor:

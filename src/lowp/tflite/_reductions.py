@@ -112,9 +112,12 @@ def _arg_extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
 
 
 def _l2_normalization(node: Node) -> Tensor:
-    steps = centred(node.input(0, [INT8]))
+    steps = centred(node.input(0, (INT8, UINT8)))
     fraction, shift = inverse_sqrt(build.reduce("sum", steps * steps, [-1]))
-    exponent = 7 - shift  # the output's scale is 2**-7
+    # The output's scale is 2**-7.
+    if node.dtype == UINT8:
+        return node.to_codes(shift_right(times(steps << 7, fraction), shift))
+    exponent = 7 - shift
     return node.to_codes(shift_right(times(steps << maximum(exponent, 0), fraction), maximum(-exponent, 0)))
 
 

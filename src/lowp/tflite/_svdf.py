@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from lowp._graph import build
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32
 from lowp._graph.tensor import Tensor
-from lowp._spec.stages import FixedPoint
 from lowp.tflite import _dynamic
 from lowp.tflite._fixed_point import Multiplier, rescale
 from lowp.tflite._floats import activate
-from lowp.tflite._node import Node, Translator, coding_of, scale_of
+from lowp.tflite._node import Node, Translator, Unsupported, coding_of, scale_of
+from lowp.tflite._products import in_fixed_point
 
 _FEATURE_WEIGHTS, _TIME_WEIGHTS, _BIAS, _STATE = 1, 2, 3, 4
 
@@ -18,12 +20,14 @@ def _features(node: Node, x: Tensor, is_asymmetric: bool) -> Tensor:
     w = build.transpose(node.input(_FEATURE_WEIGHTS), (1, 0))
     if x.dtype == FLOAT32:
         return _dynamic.product(x, w, is_asymmetric=is_asymmetric)
-    scale = scale_of(x) * scale_of(w) / scale_of(node.input(_STATE, [INT16]))
-    return build.product(x, w, a_zero_point=coding_of(x).zero_point, output=FixedPoint.from_scale(scale, dtype=INT16))
+    state, product = node.input(_STATE), partial(build.product, x, w, a_zero_point=coding_of(x).zero_point)
+    return in_fixed_point(product, scale_of(x) * scale_of(w) / scale_of(state), coding=coding_of(state), dtype=INT16)
 
 
 def _svdf(node: Node) -> list[Tensor]:
     x, options, stored = node.input(0, (INT8, FLOAT32)), node.options("SVDFOptions"), node.input(_STATE)
+    if x.dtype == INT8 and stored.dtype != INT16:
+        raise Unsupported(f"with {stored.dtype} state")
     w = node.input(_TIME_WEIGHTS, [INT16]) if x.dtype == INT8 else _dynamic.real(node.input(_TIME_WEIGHTS))
     (batch, _), (features, length), rank = x.shape, map(int, w.shape), options.Rank()
     if rank < 1 or features % rank:
