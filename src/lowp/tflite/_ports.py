@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from lowp._graph.primitives import FLOAT32
 from lowp._graph.session import Port
 from lowp.tflite import _products
@@ -36,7 +38,8 @@ def port(file: File, index: int, graph: Translation) -> Port:
     if len(signature) == len(shape):
         shape = [None if wanted is None else size for size, wanted in zip(shape, signature, strict=True)]
     plain = Port.of(declared.name, shape, declared.dtype)
-    return plain.coded(declared.coding.scale, declared.coding.zero_point) if declared.coding else plain
+    coding = declared.coding
+    return plain.coded(coding.scale, coding.zero_point) if coding and np.any(coding.scale) else plain  # 0 means none
 
 
 def integer_products(file: File, graph: Translation) -> list[str]:
