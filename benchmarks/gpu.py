@@ -9,7 +9,6 @@ back end. The exit status is 1 if the tiled float32 kernel is less than 3 times 
 from __future__ import annotations
 
 import argparse
-import struct
 import sys
 from functools import partial
 
@@ -17,9 +16,11 @@ import numpy as np
 
 import lowp
 import lowp.gpu
-from lowp.gpu._device import current_device
-from lowp.gpu._shaders import Shader
+from lowp.gpu._choice import current_device
+from lowp.gpu._device import buffer_size
 from lowp.gpu._timing import best_seconds
+from lowp.gpu._wgpu.program import Dispatch, Window
+from lowp.gpu._wgpu.source import Shader
 
 REQUIRED_SPEEDUP = 3
 
@@ -48,9 +49,11 @@ NAIVE = Shader(
 def naive_matmul(a: lowp.gpu.DeviceArray, b: lowp.gpu.DeviceArray) -> lowp.gpu.DeviceArray:
     (m, k), n = a.shape, b.shape[1]
     device = current_device()
-    out = device.zeros(4 * m * n)
-    bindings = [buffer.whole() for buffer in (a._buffer, b._buffer, out)]
-    device.dispatch(NAIVE, struct.pack("=4I", m, k, n, 0), bindings, (-(-n // 16), -(-m // 8), 1))
+    out = device.call(device.empty, buffer_size(4 * m * n))
+    buffers = a._buffer, b._buffer, out
+    windows = [Window(place, 0, buffer.size, b"") for place, buffer in enumerate(buffers)]
+    sizes, grid = device.upload(np.uint32([m, k, n, 0])), (-(-n // 16), -(-m // 8), 1)
+    device.call(device.dispatch, Dispatch(NAIVE, sizes, windows, grid, m * k * n), buffers)
     return lowp.gpu.DeviceArray(out, (m, n), a.dtype)
 
 

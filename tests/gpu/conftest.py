@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from lowp.gpu import _device
+from lowp.gpu import _choice
 from lowp.gpu._driver import exclusive
+from lowp.gpu._wgpu.device import WgpuDevice
 
 # The least that an OpenGL ES 3.1 device offers, except for sizes, which are tiny so that small products are split.
 SMALL_LIMITS = {
@@ -22,7 +23,7 @@ SMALL_LIMITS = {
 @pytest.fixture(scope="session")
 def device():
     try:
-        return _device.current_device()
+        return _choice.current_device()
     except (ImportError, RuntimeError) as error:
         if os.environ.get("LOWP_REQUIRE_GPU") == "1":
             raise
@@ -30,12 +31,19 @@ def device():
 
 
 @pytest.fixture(scope="session")
-def second_device(device):
-    return exclusive(_device.Device)(device.adapter, SMALL_LIMITS)
+def wgpu_device(device):
+    if not isinstance(device, WgpuDevice):
+        pytest.skip("for the wgpu back end")
+    return device
+
+
+@pytest.fixture(scope="session")
+def second_device(wgpu_device):
+    return exclusive(WgpuDevice)(wgpu_device.adapter, SMALL_LIMITS)
 
 
 @pytest.fixture
 def small_device(second_device, monkeypatch):
     """Runs a test on a device where wgpu itself enforces SMALL_LIMITS."""
-    monkeypatch.setitem(_device._open_devices, second_device.adapter, second_device)
+    monkeypatch.setitem(_choice._open_devices, second_device.adapter, second_device)
     return second_device

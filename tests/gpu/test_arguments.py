@@ -70,12 +70,12 @@ def test_only_explain_takes_a_spec():
         gpu.matmul(Spec((3, 3), np.float32), F32)
 
 
-def test_explain_needs_no_data_and_compiles_nothing(device):
-    compiled = len(device._pipelines)
+def test_explain_needs_no_data_and_compiles_nothing(wgpu_device):
+    compiled = len(wgpu_device._pipelines)
     plan = gpu.explain(Spec((2, 2, 99), np.uint8), Spec((99, 7), np.int8), output=Accumulator(np.int64))
     assert (plan.shape, plan.dtype, plan.kernel, plan.dispatches) == ((2, 2, 7), np.int64, "few_rows", 1)
-    assert gpu.explain(Spec((5, 9), np.float16), Spec((9, 9), np.float16)).kernel == "tiled"
-    assert len(device._pipelines) == compiled
+    assert gpu.explain(Spec((17, 9), np.float32), Spec((9, 9), np.float32)).kernel == "tiled"
+    assert len(wgpu_device._pipelines) == compiled
 
 
 def test_the_plan_names_the_requested_back_end():
@@ -87,8 +87,8 @@ def test_the_plan_names_the_requested_back_end():
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
-    monkeypatch.setenv("LOWP_GPU_BACKEND", "cuda")
-    with pytest.raises(ValueError, match="LOWP_GPU_BACKEND must be 'vulkan', 'metal', 'dx12' or 'gles', not 'cuda'"):
+    monkeypatch.setenv("LOWP_GPU_BACKEND", "rocm")
+    with pytest.raises(ValueError, match=r"LOWP_GPU_BACKEND must be 'cuda', 'vulkan', .* or 'gles', not 'rocm'"):
         gpu.matmul(F32, F32)
 
 

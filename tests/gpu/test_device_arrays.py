@@ -1,15 +1,24 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from gpu.oracles import assert_same, exact_codes, exact_sums, random_array
 
+import lowp
 from lowp import FixedPoint, gpu
-from lowp.gpu import _device
+from lowp.gpu import _matmul
 from lowp.gpu._array import to_device
+from lowp.gpu._wgpu import device as _device
 
 pytestmark = pytest.mark.usefixtures("device")
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or method(*arguments))
+    return calls
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint8"])
@@ -30,19 +39,64 @@ def test_transfers_of_each_size(size):
     assert_same(gpu.array(x), x, np.int8)
 
 
-def test_checking_an_allocation_leaves_it_zero(device):
-    assert not device.download(device.zeros(_device._LARGE_BYTES), np.dtype(np.uint8), 64).any()
-
-
-def test_the_host_runs_only_so_far_ahead_of_the_device(device, monkeypatch):
-    x = gpu.array(np.ones((16, 16), np.float32))
-    device.wait()
-    monkeypatch.setattr(_device, "_MAX_BACKLOG", 3 * x.nbytes)
-    waits, wait = [], device._wait
-    monkeypatch.setattr(device, "_wait", lambda: waits.append(wait()))
-    for _ in range(10):
-        gpu.matmul(x, x)
+def test_the_host_runs_only_so_far_ahead_of_the_device(wgpu_device, monkeypatch):
+    x = gpu.array(np.ones((23, 23), np.float32))
+    results = [gpu.matmul(x, x)]
+    wgpu_device.call(wgpu_device._free_spare)
+    wgpu_device.wait()
+    monkeypatch.setattr(_device, "_MAX_BACKLOG", 3 * x._buffer.size)
+    waits = count_calls(monkeypatch, wgpu_device, "finish")
+    results += [gpu.matmul(x, x) for _ in range(10)]
     assert len(waits) == 3
+
+
+def test_small_products_are_submitted_together_and_a_large_one_at_once(wgpu_device, monkeypatch):
+    x = gpu.array(np.ones((4, 4), np.float32))
+    np.asarray(gpu.matmul(x, x))
+    submissions = count_calls(monkeypatch, wgpu_device, "_submit")
+    for _ in range(2 * _device._SUBMIT_COUNT):
+        gpu.matmul(x, x)
+    assert len(submissions) == 2
+    monkeypatch.setattr(_device, "_SUBMIT_WORK", 4**3)
+    gpu.matmul(x, x)
+    assert len(submissions) == 3
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_repeated_call_plans_uploads_and_allocates_nothing(device, prepared, monkeypatch):
+    random = np.random.default_rng(0)
+    a, b = random_array(random, (3, 20), np.uint8), random_array(random, (20, 7), np.int8)
+    options = {"a_zero_point": 3, "bias": np.arange(7), "output": FixedPoint.from_scale(np.full(7, 0.01))}
+    left, right = gpu.array(a), gpu.array(b)
+    call = partial(gpu.prepare(b, **options), left) if prepared else partial(gpu.matmul, left, right, **options)
+    call()
+    with monkeypatch.context() as patch:
+        patch.delattr(_matmul, "check_arguments")
+        for name in ("program", "write", "_allocate"):
+            patch.setattr(device, name, None)
+        result = call()
+    assert_same(result, lowp.matmul(a, b, **options), np.int8)
+
+
+def test_a_repeated_call_sees_options_that_changed():
+    x, bias = np.ones((2, 2), np.int8), np.array([1, 2])
+    assert gpu.matmul(x, x, bias=bias)[0].tolist() == [3, 4]
+    bias[0] = 5
+    assert gpu.matmul(x, x, bias=bias)[0].tolist() == [7, 4]
+    assert gpu.matmul(x, x, a_zero_point=1)[0].tolist() == [0, 0]
+    for bad in (1.0, True):
+        with pytest.raises(TypeError, match="a_zero_point must hold integers"):
+            gpu.matmul(x, x, a_zero_point=bad)
+
+
+def test_memory_that_is_used_again_changes_no_queued_result():
+    random = np.random.default_rng(0)
+    b, stage = random_array(random, (7, 7), np.int8), FixedPoint.from_scale(1 / 200)
+    inputs, layer = random_array(random, (9, 3, 7), np.int8), gpu.prepare(b, output=stage)
+    results = [layer(layer(layer(gpu.array(x)))) for x in inputs]
+    for _ in range(3):
+        inputs = exact_codes(exact_sums(inputs, b), stage)
+    assert_same(np.array(results), inputs, np.int8)
 
 
 def test_an_array_shares_no_memory_with_the_host():
@@ -64,7 +118,7 @@ def test_a_chain_copies_nothing_back(device, monkeypatch):
     x, first, second = (random_array(random, shape, np.int8) for shape in [(3, 21), (21, 13), (13,)])
     stage = FixedPoint.from_scale(1 / 300, zero_point=5)
     with monkeypatch.context() as patch:
-        patch.delattr(type(device), "download")
+        patch.setattr(device, "read", None)
         hidden = gpu.prepare(first, output=stage)(gpu.array(x))
         result = gpu.matmul(hidden, second, a_zero_point=5)
     assert isinstance(result, gpu.DeviceArray)
@@ -92,23 +146,26 @@ def test_gpu_memory_is_not_pickled():
             pickle.dumps(value)
 
 
-def test_memory_is_freed_with_its_owner(device):
-    x = np.ones((3, 3), np.int8)
-    before = set(device._buffers)
-    layer = gpu.prepare(x)
-    result = layer(gpu.array(x))
-    assert len(set(device._buffers) - before) == 2
-    assert layer.nbytes >= x.nbytes
-    del layer, result
-    assert set(device._buffers) <= before
+def test_memory_is_freed_with_its_owner_but_for_a_bounded_spare(device, monkeypatch):
+    x = np.zeros(2**22, np.int8)
+    device.call(device._collect)
+    device.call(device._free_spare)
+    monkeypatch.setattr(device, "_most_spare_bytes", x.nbytes)
+    freed = count_calls(monkeypatch, device, "_free")
+    first, second = gpu.array(x), gpu.prepare(x.reshape(2048, 2048))
+    keys = first._buffer.key, second._buffer.key
+    assert second.nbytes == x.nbytes
+    del first, second
+    assert freed[-1] == ([keys[0]],)
+    assert gpu.array(x)._buffer.key == keys[1]
 
 
-def test_new_values_and_sizes_compile_nothing(device):
-    gpu.matmul(np.ones((2, 3), np.int8), np.ones((3, 5), np.int8), output=FixedPoint(1, 1))
-    compiled = len(device._pipelines)
+def test_new_values_and_sizes_compile_nothing(wgpu_device):
+    gpu.matmul(np.ones((2, 3), np.int8), np.ones((3, 5), np.int8), a_zero_point=1, output=FixedPoint(1, 1))
+    compiled = len(wgpu_device._pipelines)
     stage = FixedPoint(9, 2, dtype=np.int16, rounding="single")
     gpu.matmul(np.ones((3, 7), np.uint8), np.ones((7, 2), np.int8), a_zero_point=3, output=stage)
-    assert len(device._pipelines) == compiled
+    assert len(wgpu_device._pipelines) == compiled
 
 
 def test_threads_share_the_device_and_a_layer():
@@ -124,7 +181,7 @@ def test_threads_share_the_device_and_a_layer():
         list(pool.map(check, range(60)))
 
 
-def test_an_interrupted_download_keeps_its_promise_until_the_next(device, monkeypatch):
+def test_an_interrupted_download_keeps_its_promise_until_the_next(wgpu_device, monkeypatch):
     waited = []
 
     def interrupt(promise):
@@ -136,6 +193,6 @@ def test_an_interrupted_download_keeps_its_promise_until_the_next(device, monkey
         patch.setattr("wgpu.GPUPromise.sync_wait", interrupt)
         with pytest.raises(KeyboardInterrupt):
             np.asarray(on_device)
-    assert device._promises == waited
+    assert wgpu_device._promises == waited
     assert np.asarray(on_device).tolist() == [1, 2, 3]
-    assert device._promises == []
+    assert wgpu_device._promises == []

@@ -127,6 +127,7 @@ def test_only_a_true_overflow_is_refused(output, bias, step, name):
     assert_same(gpu.matmul(np.int8([0]), b, bias=[bias], output=output), output.reference([bias]), output.dtype)
     with pytest.raises(OverflowError, match=name):
         gpu.matmul(gpu.array(np.int8([1])), b, bias=[bias], output=output)
+    assert_same(gpu.matmul(np.int8([0]), b, bias=[bias], output=output), output.reference([bias]), output.dtype)
 
 
 def test_uint32_holds_what_int32_cannot():

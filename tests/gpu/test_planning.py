@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from lowp.gpu import Adapter, _tiles
 from lowp.gpu._adapters import rank
-from lowp.gpu._blocks import MAX_BLOCK_DEPTH, K, M, N, choose_steps, dense_view, merge_axes, result_blocks
-from lowp.gpu._device import Limits
+from lowp.gpu._views import K, M, N, dense_view, merge_axes, result_blocks
+from lowp.gpu._wgpu.adapters import can_compute
+from lowp.gpu._wgpu.blocks import MAX_BLOCK_DEPTH, Limits, choose_steps
 
-LIMITS = Limits(2**40, 2**27, binding_alignment=256, workgroups=65535, threads=256, workgroup_bytes=16384)
+LIMITS = Limits(2**40, 2**27, binding_alignment=256, workgroups=65535)
+LARGE_GPU, LEAST_GPU = _tiles.Capacity(1024, 49152, 120), _tiles.Capacity(128, 16352, 16)
 sizes = st.integers(0, 30).flatmap(lambda power: st.integers(1, 2**power))
 
 
@@ -61,20 +63,36 @@ def test_single_rows_merge_only_where_b_is_shared():
 
 
 @pytest.mark.parametrize(
-    ("kind", "threads", "workgroup_bytes", "m", "tile"),
+    ("capacity", "m", "floats", "tile"),
     [
-        ("discrete", 1024, 49152, 4096, _tiles.LARGE),
-        ("discrete", 1024, 49152, 256, _tiles.MEDIUM),
-        ("discrete", 1024, 49152, 5, _tiles.SMALL),
-        ("discrete", 1024, 49152, 4, _tiles.FEW_ROWS),
-        ("discrete", 128, 49152, 4096, _tiles.MEDIUM),
-        ("integrated", 1024, 32768, 4096, _tiles.MEDIUM),
-        ("software", 1024, 32768, 4096, _tiles.SOFTWARE),
-        ("software", 128, 16352, 4096, _tiles.SMALL),
+        (LARGE_GPU, 4096, True, _tiles.LARGE),
+        (LARGE_GPU, 4096, False, _tiles.MEDIUM),
+        (LARGE_GPU, 128, True, _tiles.MEDIUM),
+        (LARGE_GPU, 17, True, _tiles.SMALL),
+        (LARGE_GPU, 16, True, _tiles.FOUR_ROWS),
+        (LARGE_GPU, 1, True, _tiles.ONE_ROW),
+        (LARGE_GPU, 1, False, _tiles.ONE_ROW),
+        (LEAST_GPU, 4096, True, _tiles.LARGE),
+        (LEAST_GPU, 4096, False, _tiles.SMALL),
+        (LEAST_GPU, 1, False, _tiles.SHALLOW),
     ],
 )
-def test_the_tile_follows_the_adapter_and_the_shape(kind, threads, workgroup_bytes, m, tile):
-    assert _tiles.choose_tile(kind, threads, workgroup_bytes, 1, m, 4096) == tile
+def test_the_tile_follows_the_adapter_and_the_shape(capacity, m, floats, tile):
+    assert _tiles.choose_tile(capacity, 1, m, 4096, 4096, floats=floats) == tile
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [
+        ("3.3.0 NVIDIA 580.178", False),
+        ("4.2 (Core Profile) Mesa 23.0.4", False),
+        ("4.6 (Core Profile) Mesa 22.3.6", True),
+        ("OpenGL ES 3.0 Mesa 22.3.6", False),
+        ("OpenGL ES 3.1 Mesa 22.3.6", True),
+    ],
+)
+def test_opengl_needs_a_version_with_compute_shaders(version, expected):
+    assert can_compute(Adapter("chip", "gles", "unknown", version)) == expected
 
 
 def test_software_adapters_come_last_and_say_so():

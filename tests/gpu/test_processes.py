@@ -1,6 +1,7 @@
 """Behaviour that shows only in a fresh interpreter."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -62,14 +63,14 @@ def test_a_library_that_will_not_load_is_an_import_error_and_info_goes_on(fault,
     assert info == f"GPU      not checked: {error}"
 
 
-@pytest.mark.usefixtures("device")
-@pytest.mark.parametrize("step", ["_adapters.rank", "_device.Limits", "_device.Device._compile"])
+@pytest.mark.usefixtures("wgpu_device")
+@pytest.mark.parametrize("step", ["adapters.rank", "device.Limits", "device.WgpuDevice._compile"])
 def test_a_signal_handler_that_interrupts_a_call_gets_an_error(step):
     script = f"""
         import faulthandler, signal
         import numpy as np
         from lowp import gpu
-        from lowp.gpu import _adapters, _device
+        from lowp.gpu._wgpu import adapters, device
 
         def handler(*_):
             try:
@@ -125,7 +126,7 @@ def test_ctrl_c_at_any_point_leaves_the_lock_free():
     assert int(output_of(script)) > 10
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("wgpu_device")
 @pytest.mark.skipif(sys.platform != "linux", reason="hides the drivers from Linux's loaders")
 def test_without_an_adapter_the_error_says_what_to_install():
     script = """
@@ -145,7 +146,7 @@ def test_without_an_adapter_the_error_says_what_to_install():
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_gets_an_error_and_never_hangs():
     script = """
-        import os, resource, signal, sys
+        import os, signal, sys
         import numpy as np
         from lowp import gpu
 
@@ -153,7 +154,6 @@ def test_a_forked_child_gets_an_error_and_never_hangs():
         kept, dropped, layer = gpu.array(x), gpu.array(x), gpu.prepare(x)
         if os.fork() == 0:
             signal.alarm(60)
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Mesa's own exit handler can crash in a child
             del dropped
             for attempt in [lambda: gpu.matmul(x, x), lambda: np.asarray(kept), lambda: layer(kept), gpu.adapters]:
                 try:
@@ -161,11 +161,51 @@ def test_a_forked_child_gets_an_error_and_never_hangs():
                 except RuntimeError as error:
                     print(error, flush=True)
             sys.exit()
-        print("hung:", os.wait()[1] == signal.SIGALRM, "parent:", np.asarray(layer(kept)).sum())
+        print("child:", os.wait()[1], "parent:", np.asarray(layer(kept)).sum())
     """
     output = output_of(script)
     assert output.count("get_context('spawn')") == 4
-    assert output.endswith("hung: False parent: 8.0\n")
+    assert output.endswith("child: 0 parent: 8.0\n")
+
+
+@pytest.mark.usefixtures("wgpu_device")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's on_exit")
+def test_a_forked_child_skips_the_drivers_exit_handlers_and_keeps_its_status_and_output():
+    script = """
+        import ctypes, os, sys
+        from lowp import gpu
+
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        gpu.adapters()
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"handler")), None)
+        if os.fork() == 0:
+            print("from Python")
+            libc.puts(b"from C")
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert output_of(script).splitlines() == ["from Python", "from C", "7", "handler"]
+
+
+def test_an_opengl_too_old_for_compute_shaders_is_left_out(wgpu_device):
+    if "Mesa" not in wgpu_device.adapter.driver:
+        pytest.skip("only Mesa can pretend to be old")
+    script = """
+        import numpy as np
+        from lowp import gpu
+
+        try:
+            gpu.array(np.int8([1]))
+        except RuntimeError as error:
+            print(gpu.adapters(), error)
+    """
+    old = {"MESA_GL_VERSION_OVERRIDE": "3.3", "MESA_GLSL_VERSION_OVERRIDE": "330"}
+    output = output_of(script, LOWP_GPU_BACKEND="gles", **old)
+    assert output.startswith("[] ")
+    if "on gles" not in output and wgpu_device.adapter.backend != "gles":
+        pytest.skip("there is no OpenGL driver")
+    assert "has no compute shaders, so use Vulkan" in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
@@ -199,7 +239,7 @@ def test_running_out_of_memory_is_an_error_and_the_device_lives_on(device):
     assert output.endswith("\n256.0\n")
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("wgpu_device")
 def test_a_lost_device_is_an_error():
     script = """
         import numpy as np
@@ -226,8 +266,8 @@ def test_exit_finishes_the_work_in_flight():
         x = gpu.array(np.ones((256, 256), np.float32))
         print(gpu.matmul(gpu.matmul(x, x), x).shape)
         device = x._buffer.device
-        wait = device._wait
-        device._wait = lambda: (wait(), print("finished"))
+        finish = device.finish
+        device.finish = lambda: (finish(), print("finished"))
     """
     assert output_of(script) == "(256, 256)\nfinished\n"
 

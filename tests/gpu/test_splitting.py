@@ -1,4 +1,4 @@
-"""Products past a device's limits, and the tiles of other devices."""
+"""Products past a device's limits."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,6 @@ from gpu.oracles import (
 from hypothesis import given, settings
 
 from lowp import Spec, gpu
-from lowp.gpu import _plan, _tiles
 
 on_a_small_device = pytest.mark.usefixtures("small_device")
 
@@ -62,7 +61,7 @@ def test_each_axis_is_split(a_shape, b_shape):
 def test_explain_counts_the_dispatches(small_device, monkeypatch):
     a, b = np.ones((3, 70), np.int8), np.ones((70, 70), np.int8)
     calls = []
-    monkeypatch.setattr(small_device, "dispatch", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(small_device, "dispatch", lambda dispatch, _: calls.append(dispatch))
     gpu.matmul(a, b)
     assert len(calls) == gpu.explain(a, b).dispatches > 2
 
@@ -88,19 +87,6 @@ def test_an_overflow_in_the_last_block_is_found():
 def test_what_no_buffer_holds_is_refused(name, attempt):
     with pytest.raises(ValueError, match=rf"^{name} of shape \(600, 600\) needs 1440000 .* max-buffer-size of 1048576"):
         attempt(np.zeros((600, 600), np.float32))
-
-
-@pytest.mark.usefixtures("device")
-@pytest.mark.parametrize("tile", [_tiles.LARGE, _tiles.MEDIUM], ids=["large", "medium"])
-def test_the_tiles_of_other_adapters(tile, monkeypatch):
-    monkeypatch.setattr(_plan, "choose_tile", lambda *_: tile)
-    random = np.random.default_rng(0)
-    a, b = random_array(random, (2, 150, 37), np.uint8), random_array(random, (37, 141), np.int8)
-    options = {"a_zero_point": np.arange(150), "b_zero_point": np.arange(141)}
-    assert_same(gpu.matmul(a, b, **options), exact_sums(a, b, **options), np.int32)
-    # With the above, this covers both arithmetics, both layouts of B, and rows on and off a quad.
-    a, b = random_array(random, (150, 36), np.float32), random_array(random, (36, 141), np.float32)
-    assert_within_bound(gpu.prepare(b)(a), a, b)
 
 
 @pytest.mark.usefixtures("device")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,11 @@ from lowp._spec.problem import (
 )
 from lowp._spec.stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
 from lowp.gpu._array import DeviceArray, check_operand_dtype
+from lowp.gpu._plan import FloatProblem
 
 Operand = np.ndarray | DeviceArray
+
+_MOST_SNAPSHOT_BYTES = 2**20
 
 
 class Options(NamedTuple):
@@ -37,21 +41,36 @@ class Options(NamedTuple):
     output: Any
 
 
-class FloatProblem(NamedTuple):
-    """A checked `alpha * a @ b + beta * c`."""
-
-    sizes: Sizes
-    dtype: np.dtype
-    alpha: float
-    beta: float
-    c_shape: tuple[int, ...] | None  # as a stack of matrices; None when c is not read
-
-
 def as_operand(name: str, value: Any) -> Operand:
     """`value` as an array, without copying one that is on the device back."""
+    if isinstance(value, DeviceArray):
+        return value
     if isinstance(value, Spec):
         raise TypeError(f"{name} must be an array, not {value}; only explain takes a Spec")
-    return value if isinstance(value, DeviceArray) else as_array(name, value)
+    return as_array(name, value)
+
+
+def _snapshot_number(value: Any) -> Hashable:
+    if value is None or type(value) is int:
+        return value
+    if type(value) is float:
+        return value.hex()  # which tells 1.0 from 1, and -0.0 from 0.0
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or array.nbytes > _MOST_SNAPSHOT_BYTES:
+        raise ValueError
+    return array.dtype, array.shape, array.tobytes()
+
+
+def snapshot(options: Options) -> Hashable | None:
+    """Something that is equal only for options that check and plan alike, or None for those too odd or large."""
+    alpha, beta, c, a_zero_point, b_zero_point, bias, output = options
+    if not isinstance(output, Stage):
+        return None
+    try:
+        numbers = tuple(map(_snapshot_number, (alpha, beta, a_zero_point, b_zero_point, bias)))
+    except (ValueError, TypeError, RuntimeError):  # the checks say what is wrong
+        return None
+    return numbers, None if c is None else (c.shape, c.dtype), None if output is RAW_SUMS else output._key()
 
 
 def _check_factor(name: str, value: Any) -> float:

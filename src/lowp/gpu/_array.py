@@ -9,7 +9,8 @@ import numpy as np
 
 from lowp._spec.checks import EIGHT_BIT, as_array, check_dtype
 from lowp._spec.problem import Spec
-from lowp.gpu._device import Buffer, Device, current_device
+from lowp.gpu._choice import current_device
+from lowp.gpu._device import Buffer, Device
 
 _OPERAND_DTYPES = (np.dtype(np.float16), np.dtype(np.float32), *EIGHT_BIT)
 
@@ -60,7 +61,7 @@ def check_operand_dtype(name: str, x: np.ndarray | DeviceArray | Spec) -> np.dty
 def to_device(device: Device, name: str, values: np.ndarray | DeviceArray) -> DeviceArray:
     if isinstance(values, DeviceArray):
         return values
-    device.limits.check_fits(name, values.shape, values.nbytes)
+    device.check_fits(name, values.shape, values.nbytes)
     return DeviceArray(device.upload(values), values.shape, values.dtype.newbyteorder("="))
 
 

@@ -1,10 +1,11 @@
-"""The rules for calling wgpu: one thread at a time, and never from a forked child or while the process ends."""
+"""The rules for calling a GPU driver: one thread at a time, and never from a forked child or while the process ends."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
+import platform
 import sys
 import threading
 from collections import deque
@@ -26,23 +27,6 @@ _deferred: deque[Callable[[], object]] = deque()
 _owner_pid: int | None = None
 
 
-def import_wgpu() -> Any:
-    try:
-        import wgpu
-    except ImportError as error:
-        raise ImportError("lowp.gpu needs the wgpu package; in lowp's checkout, run: pip install '.[gpu]'") from error
-    try:
-        import wgpu.backends.auto
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:  # the last for a missing symbol
-        fix = (
-            f"correct or unset WGPU_LIB_PATH={path!r}"
-            if (path := os.environ.get("WGPU_LIB_PATH"))
-            else "install a wheel for this system with: pip install --force-reinstall --only-binary wgpu wgpu"
-        )
-        raise ImportError(f"wgpu's native library will not load ({' '.join(str(error).split())}); {fix}") from error
-    return wgpu
-
-
 def _under_lock(action: Callable[[], Any], *, wait: bool) -> Any:
     """The result of `action`, or None if the lock is taken and `wait` is false."""
     try:
@@ -58,13 +42,14 @@ def _under_lock(action: Callable[[], Any], *, wait: bool) -> Any:
 
 
 def exclusive(function: Callable[P, T]) -> Callable[P, T]:
-    """Marks a function that calls wgpu. It wraps the whole call, so that wgpu's temporaries die under the lock too."""
+    """Marks a function that calls a driver. It wraps the whole call, so that wgpu's temporaries die under the lock."""
 
     @functools.wraps(function)
     def locked(*args: P.args, **kwargs: P.kwargs) -> T:
         global _owner_pid
-        _owner_pid = _owner_pid or os.getpid()
-        if _owner_pid != os.getpid():
+        pid = os.getpid()
+        _owner_pid = _owner_pid or pid
+        if _owner_pid != pid:
             raise RuntimeError(
                 "lowp.gpu cannot run in a process forked from one that has used it, since the driver's threads are "
                 "not copied; start workers with multiprocessing.get_context('spawn')"
@@ -81,7 +66,8 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return _under_lock(functools.partial(function, *args, **kwargs), wait=True)
         finally:
-            _run_deferred()
+            if _deferred:
+                _run_deferred()
 
     return locked
 
@@ -115,3 +101,22 @@ def keep_forever(value: T) -> T:
     """Keeps `value` alive through interpreter shutdown, where a forked child would hang releasing wgpu's objects."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
+
+
+@functools.cache
+def skip_exit_handlers_in_children() -> None:
+    """Makes a forked child end without the C exit handlers that it inherits. Only glibc has the means.
+
+    A driver's handlers tear down state that the child shares with its parent. Mesa's can crash the child, and with
+    NVIDIA's Vulkan driver a process that forked has hung.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    on_exit, at_exit, leave, flush = (libc[name] for name in ("on_exit", "__cxa_atexit", "_exit", "fflush"))
+
+    def register() -> None:  # the last handler to be registered runs first
+        on_exit(leave, None)  # which is given the exit status
+        at_exit(flush, None, None)
+
+    os.register_at_fork(after_in_child=register)

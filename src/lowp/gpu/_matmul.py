@@ -1,19 +1,32 @@
-"""The GPU's front end: `matmul`, `prepare` and `explain`."""
+"""The GPU's front end: `matmul`, `prepare` and `explain`. A call like an earlier one reuses that one's program."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from lowp._spec.problem import Spec
 from lowp._spec.stages import RAW_SUMS, Stage
-from lowp.gpu._arguments import FloatProblem, Operand, Options, as_operand, check_arguments, check_layer_options
+from lowp.gpu._arguments import Operand, Options, as_operand, check_arguments, check_layer_options, snapshot
 from lowp.gpu._array import DeviceArray, to_device
-from lowp.gpu._device import Buffer, Device, current_device
-from lowp.gpu._panels import panel_bytes, to_panels
-from lowp.gpu._plan import Plan, make_schedule
-from lowp.gpu._run import run
+from lowp.gpu._choice import current_device
+from lowp.gpu._device import Buffer, Device
+from lowp.gpu._plan import Plan, Program, as_signed, make_program
+
+_MOST_PROGRAMS = 256  # for `matmul`, and for each layer
+_programs: dict[Hashable, Program] = {}
+
+
+def _remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> None:
+    if len(programs) >= _MOST_PROGRAMS:
+        programs.clear()
+    programs[key] = program
+
+
+def _spec(x: Operand | Spec) -> Spec:
+    return Spec(x.shape, x.dtype.newbyteorder("="))
 
 
 def _shared_device(**operands: object) -> Device:
@@ -25,9 +38,11 @@ def _shared_device(**operands: object) -> Device:
     return next(iter(devices.values())) if devices else current_device()
 
 
-def _deliver(result: DeviceArray, *operands: object) -> Any:
-    if any(isinstance(x, DeviceArray) for x in operands):
-        return result
+def _run(program: Program, a: Buffer, b: Buffer, c: Buffer | None) -> DeviceArray:
+    return DeviceArray(a.device.call(program.run, a, b, c), program.plan.shape, program.plan.dtype)
+
+
+def _to_host(result: DeviceArray) -> Any:
     values = np.asarray(result)
     return values if values.ndim else values[()]  # a scalar, as from np.matmul
 
@@ -48,15 +63,22 @@ def matmul(
 
     For float16 or float32 operands this is `alpha * a @ b + beta * c`, summed in float32; `beta=0` ignores `c`.
     For int8 and uint8 it takes the zero points, `bias` and `output` of `lowp.matmul`, and gives the same bits.
-    The result is a `DeviceArray` if `a`, `b` or `c` is one, and otherwise a NumPy array.
+    The result is a `DeviceArray` if `a`, `b` or `c` is on the GPU, and otherwise a NumPy array.
     """
     a, b, c = as_operand("a", a), as_operand("b", b), None if c is None else as_operand("c", c)
-    problem = check_arguments(a, b, Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output))
+    options = Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output)
     device = _shared_device(a=a, b=b, c=c)
-    schedule = make_schedule(device, a, b, problem, panels=False)
-    c_buffer = to_device(device, "c", c)._buffer if isinstance(problem, FloatProblem) and problem.beta else None
-    result = run(schedule, to_device(device, "a", a)._buffer, to_device(device, "b", b)._buffer, c_buffer)
-    return _deliver(result, a, b, c)
+    values = snapshot(options)
+    key = device, a.shape, a.dtype, b.shape, b.dtype, values
+    program = _programs.get(key)
+    if program is None:
+        problem = check_arguments(a, b, options)
+        program = make_program(device, _spec(a), _spec(b), problem)
+        if values is not None:
+            _remember(_programs, key, program)
+    c_buffer = to_device(device, "c", c)._buffer if program.reads_c else None
+    result = _run(program, to_device(device, "a", a)._buffer, to_device(device, "b", b)._buffer, c_buffer)
+    return result if DeviceArray in (type(a), type(b), type(c)) else _to_host(result)
 
 
 def explain(
@@ -74,7 +96,7 @@ def explain(
     """What `matmul` would do, or the TypeError or ValueError that it would raise. Arrays may be `lowp.Spec`s."""
     a, b, c = _describe("a", a), _describe("b", b), None if c is None else _describe("c", c)
     problem = check_arguments(a, b, Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output))
-    return make_schedule(_shared_device(a=a, b=b, c=c), a, b, problem, panels=False).summary()
+    return make_program(_shared_device(a=a, b=b, c=c), _spec(a), _spec(b), problem).plan
 
 
 def _describe(name: str, value: Any) -> Operand | Spec:
@@ -84,22 +106,31 @@ def _describe(name: str, value: Any) -> Operand | Spec:
 class Layer:
     """A matrix kept on the GPU in the layout that the kernels read fastest, from `prepare`. It is immutable."""
 
-    def __init__(self, buffer: Buffer, b: Spec, options: Options) -> None:
+    def __init__(self, buffer: Buffer, b: Spec, options: Options, column_sums: np.ndarray | None = None) -> None:
         self._buffer, self._b, self._options = buffer, b, options
+        self._column_sums = column_sums
         self._c = options.c._buffer if isinstance(options.c, DeviceArray) else None
+        self._programs: dict[Hashable, Program] = {}
 
     @property
     def nbytes(self) -> int:
-        """The GPU memory that this layer holds."""
+        """The GPU memory that holds this layer's `b` and `c`."""
         return self._buffer.size + (self._c.size if self._c else 0)
 
     def __call__(self, a: Any) -> Any:
-        """The product of `a` and this layer: a `DeviceArray` if `a` is one, and otherwise a NumPy array."""
-        a = as_operand("a", a)
-        problem = check_arguments(a, self._b, self._options)
-        device = _shared_device(a=a, layer=self)
-        schedule = make_schedule(device, a, self._b, problem, panels=True)
-        return _deliver(run(schedule, to_device(device, "a", a)._buffer, self._buffer, self._c), a)
+        """The product of `a` and this layer: a `DeviceArray` if `a` is on the GPU, and otherwise a NumPy array."""
+        a, device = as_operand("a", a), self._buffer.device
+        key = a.shape, a.dtype
+        program = self._programs.get(key)
+        if program is None:
+            problem = check_arguments(a, self._b, self._options)
+            program = make_program(device, _spec(a), self._b, problem, prepared=True, column_sums=self._column_sums)
+            _remember(self._programs, key, program)
+        if not isinstance(a, DeviceArray):
+            return _to_host(_run(program, device.upload(a), self._buffer, self._c))
+        if a._buffer.device is not device:
+            _shared_device(a=a, layer=self)  # raises
+        return _run(program, a._buffer, self._buffer, self._c)
 
     def __repr__(self) -> str:
         return f"<Layer {self._b.shape} {self._b.dtype} on {self._buffer.device.adapter}>"
@@ -120,8 +151,14 @@ def prepare(
     b, c = as_operand("b", b), None if c is None else as_operand("c", c)
     options = check_layer_options(b, Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output))
     device = _shared_device(b=b, c=c)
-    k, n = b.shape
-    device.limits.check_fits("b", b.shape, panel_bytes(k, n, b.dtype))
+    device.check_fits("b", b.shape, b.nbytes)
     if options.beta:
-        options = options._replace(c=to_device(device, "c", c))
-    return Layer(device.upload(to_panels(np.asarray(b))), Spec(b.shape, b.dtype.newbyteorder("=")), options)
+        # A copy even of a device array, whose memory another library may share and change.
+        options = options._replace(c=to_device(device, "c", np.asarray(c)))
+    values, column_sums = np.asarray(b), None
+    if values.dtype.kind != "f":
+        values = as_signed(values)
+        column_sums = values.sum(0, np.int64)
+    arranged = device.arrange(values)
+    device.check_fits("b", b.shape, arranged.nbytes)
+    return Layer(device.upload(arranged), _spec(b), options, column_sums)

@@ -1,25 +1,21 @@
-"""How a checked product will run on a device: its kernel, tile and blocks."""
+"""The planning that both back ends share: a checked problem becomes a `Product`, and a device makes a `Program`."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lowp._spec.problem import Problem, Spec
+from lowp._spec.problem import Problem, Sizes, Spec
+from lowp._spec.stages import FixedPoint, IntegerScale
 from lowp.gpu._adapters import Adapter
-from lowp.gpu._arguments import FloatProblem, Operand
-from lowp.gpu._arithmetic import Arithmetic, arithmetic_of
-from lowp.gpu._blocks import K, M, N, View, choose_steps, count_dispatches, dense_view, merge_axes
-from lowp.gpu._device import Device
-from lowp.gpu._panels import panel_view
-from lowp.gpu._tiles import Tile, choose_tile
+from lowp.gpu._views import K, M, N, View, dense_view, merge_axes
 
-# Multiplies in one dispatch, since drivers reset a GPU that is busy for seconds. Guesses, for a fraction of a second.
-_MAX_WORK_DISCRETE = 2**37
-_MAX_WORK = 2**31
+if TYPE_CHECKING:
+    from lowp.gpu._device import Buffer, Device
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Plan:
     shape: tuple[int, ...]
     dtype: np.dtype
     adapter: Adapter
-    kernel: str  # tiled or few_rows
+    kernel: str  # tiled, few_rows, mma or wgmma
     tile: tuple[int, int]  # the rows and columns that one workgroup computes
     dispatches: int
 
@@ -46,48 +42,103 @@ class Plan:
         )
 
 
-class Schedule(NamedTuple):
-    """A plan in full."""
+class FloatProblem(NamedTuple):
+    """A checked `alpha * a @ b + beta * c`."""
 
-    device: Device
-    shape: tuple[int, ...]
-    arithmetic: Arithmetic
-    tile: Tile
-    panels: bool  # whether B is in the layout of _panels.py
+    sizes: Sizes
+    dtype: np.dtype
+    alpha: float
+    beta: float
+    c_shape: tuple[int, ...] | None  # as a stack of matrices; None when c is not read
+
+
+class Product(NamedTuple):
+    """A problem as a box and its views. Kernels read an 8-bit B as int8, so `table` has zero points for that."""
+
+    problem: FloatProblem | Problem
+    a: Spec
+    b: Spec
+    dtype: np.dtype  # of the result
     box: tuple[int, ...]
-    steps: tuple[int, ...]
     views: dict[str, View]  # a, b, out, and then c or the table's arrays
+    table: dict[str, np.ndarray]  # int32 arrays that broadcast over the result; empty for floats
+    prepared: bool  # whether B is as the device's `arrange` left it
+    column_sums: np.ndarray | None  # of a prepared 8-bit B
 
-    def summary(self) -> Plan:
-        tile, dispatches = self.tile, count_dispatches(self.box, self.steps)
-        dtype = self.arithmetic.result_dtype
-        return Plan(self.shape, dtype, self.device.adapter, tile.kernel, (tile.rows, tile.columns), dispatches)
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.problem.sizes.shape) * self.dtype.itemsize
+
+    @property
+    def overflow_message(self) -> str | None:
+        """None when every sum is sure to fit."""
+        problem = self.problem
+        return problem.output._overflow_message if isinstance(problem, Problem) and problem.may_overflow else None
 
 
-def make_schedule(
-    device: Device, a: Operand | Spec, b: Operand | Spec, problem: FloatProblem | Problem, *, panels: bool
-) -> Schedule:
-    sizes, limits, kind = problem.sizes, device.limits, device.adapter.kind
-    arithmetic = arithmetic_of(problem)
-    itemsize, result_itemsize, axes = a.dtype.itemsize, arithmetic.result_dtype.itemsize, len(sizes.batch)
-    limits.check_fits("a", a.shape, math.prod(a.shape) * itemsize)
-    limits.check_fits("b", b.shape, math.prod(b.shape) * itemsize)
-    limits.check_fits("the result", sizes.shape, math.prod(sizes.shape) * result_itemsize)
+class Program(ABC):
+    """A product planned for one device, to be run any number of times. It compiles and uploads on its first run."""
 
-    b_rows = dense_view(itemsize, (*b.shape[:-2], sizes.k, sizes.n), axes, constant_along=M)
+    def __init__(self, device: Device, product: Product, kernel: str, tile: tuple[int, int], dispatches: int) -> None:
+        self.plan = Plan(product.problem.sizes.shape, product.dtype, device.adapter, kernel, tile, dispatches)
+        self.reads_c = isinstance(product.problem, FloatProblem) and product.problem.c_shape is not None
+
+    @abstractmethod
+    def run(self, a: Buffer, b: Buffer, c: Buffer | None) -> Buffer:
+        """Queues the product, and waits only where a sum might overflow. Call it through `Device.call`."""
+
+
+def flip_of(dtype: np.dtype) -> int:
+    """Flipping this bit of a code subtracts it, and leaves an int8."""
+    return 128 if dtype == np.uint8 else 0
+
+
+def as_signed(codes: np.ndarray) -> np.ndarray:
+    return (codes ^ flip_of(codes.dtype)).view(np.int8)
+
+
+def _table_of(problem: Problem) -> dict[str, np.ndarray]:
+    stage, weights = problem.output, problem.weights
+    table = {
+        "a_zero_point": problem.a_zero_point.values,
+        "b_zero_point": weights.zero_point.values - flip_of(weights.dtype),
+        "bias": weights.bias.values if weights.bias else 0,
+        "multiplier": 0,
+        "right_shift": 0,
+        "offset": 0,
+    }
+    if isinstance(stage, FixedPoint | IntegerScale):
+        offset = stage.zero_point if isinstance(stage, FixedPoint) else stage.offset
+        table |= {"multiplier": stage.multiplier, "right_shift": stage.right_shift, "offset": offset}
+    return {name: np.asarray(values, np.int32) for name, values in table.items()}
+
+
+def make_program(
+    device: Device,
+    a: Spec,
+    b: Spec,
+    problem: FloatProblem | Problem,
+    *,
+    prepared: bool = False,
+    column_sums: np.ndarray | None = None,
+) -> Program:
+    sizes, itemsize, axes = problem.sizes, a.dtype.itemsize, len(problem.sizes.batch)
+    dtype = problem.dtype if isinstance(problem, FloatProblem) else problem.output.dtype
+    device.check_fits("a", a.shape, math.prod(a.shape) * itemsize)
+    device.check_fits("b", b.shape, math.prod(b.shape) * itemsize)
+    device.check_fits("the result", sizes.shape, math.prod(sizes.shape) * dtype.itemsize)
+
     views = {
         "a": dense_view(itemsize, a.shape, axes, constant_along=N),
-        "b": panel_view(axes, sizes.k, b.dtype) if panels else b_rows,
-        "out": dense_view(result_itemsize, (*sizes.batch, sizes.m, sizes.n), axes, constant_along=K),
+        "b": dense_view(itemsize, (*b.shape[:-2], sizes.k, sizes.n), axes, constant_along=M),
+        "out": dense_view(dtype.itemsize, (*sizes.batch, sizes.m, sizes.n), axes, constant_along=K),
     }
     if isinstance(problem, FloatProblem):
+        table = {}
         views["c"] = dense_view(itemsize, problem.c_shape or (), axes, constant_along=K)
-    for name, values in arithmetic.table.items():
+    else:
+        table = _table_of(problem)
+    for name, values in table.items():
         views[name] = dense_view(values.itemsize, values.shape, axes, constant_along=K)
-
     box, views = merge_axes((*sizes.batch, sizes.m, sizes.k, sizes.n), views)
-    tile = choose_tile(kind, limits.threads, limits.workgroup_bytes, math.prod(box[:M]), box[M], box[N])
-    a_view, b_view, out_view, *others = views.values()
-    max_work = _MAX_WORK_DISCRETE if kind == "discrete" else _MAX_WORK
-    steps = choose_steps(box, [[a_view], [b_view], [out_view], others], tile, limits, max_work)
-    return Schedule(device, sizes.shape, arithmetic, tile, panels, box, steps, views)
+    return device.program(Product(problem, a, b, dtype, box, views, table, prepared, column_sums))

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp._spec.problem import Spec
 from lowp.gpu._array import array
-from lowp.gpu._device import current_device
+from lowp.gpu._choice import current_device
 from lowp.gpu._matmul import explain, matmul
 
 

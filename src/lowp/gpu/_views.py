@@ -1,7 +1,4 @@
-"""Cuts a product into blocks that each fit one dispatch. Pure arithmetic: nothing here touches a device.
-
-A product is a box with the axes (*batch, m, k, n), and each array is a strided view of that box.
-"""
+"""A product as a box with the axes (*batch, m, k, n), of which each array is a strided view. Pure arithmetic."""
 
 from __future__ import annotations
 
@@ -10,28 +7,32 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from lowp.gpu._device import UNIT, Limits, round_up
-from lowp.gpu._tiles import Tile
-
 BATCH, M, K, N = -4, -3, -2, -1
 
-# Mesa silently ends a shader's loops after 65,535 iterations in all, and the kernels take about one per unit of
-# depth. It also keeps 8-bit sums in 32 bits: a zero point of 2**15 times this depth is 2**29.
-MAX_BLOCK_DEPTH = 2**14
-TOTAL_BYTES = 8  # room for one running total of a split depth: 64-bit for 8-bit operands
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
 
 
 class View(NamedTuple):
     itemsize: int
     strides: tuple[int, ...]  # in items, along each axis of the box
-    grain: int = 1  # how many steps along an axis one item covers
+    grain: tuple[int, int] = (1, 1)  # how much depth, and how many columns, one item covers
+
+    def _offsets(self, position: Sequence[int]) -> list[int]:
+        grains = (1,) * (len(self.strides) - 2) + self.grain
+        return [at // grain * stride for at, grain, stride in zip(position, grains, self.strides, strict=True)]
 
     def start(self, corner: Sequence[int]) -> int:
-        return sum(at // self.grain * stride for at, stride in zip(corner, self.strides, strict=True))
+        return sum(self._offsets(corner))
 
     def reaches(self, extent: Sequence[int]) -> list[int]:
         """How many items apart a block's first and last lie, along each axis."""
-        return [max(size - 1, 0) // self.grain * stride for size, stride in zip(extent, self.strides, strict=True)]
+        return self._offsets([max(size - 1, 0) for size in extent])
 
     def span(self, extent: Sequence[int]) -> int:
         return 1 + sum(self.reaches(extent))
@@ -76,32 +77,6 @@ def merge_axes(box: tuple[int, ...], views: Mapping[str, View]) -> tuple[tuple[i
     }
 
 
-def _axis_to_halve(
-    box: Sequence[int], steps: Sequence[int], bindings: Sequence[Sequence[View]], room: int, max_work: int
-) -> int | None:
-    for views in bindings:
-        if sum(view.span(steps) * view.itemsize for view in views) > room:
-            reaches = [[reach * view.itemsize for reach in view.reaches(steps)] for view in views]
-            return max((BATCH, M, K, N), key=lambda axis: sum(reach[axis] for reach in reaches))
-    outputs = steps[BATCH] * steps[M] * steps[N]
-    if outputs * steps[K] > max_work or (steps[K] < box[K] and outputs * TOTAL_BYTES > room):
-        return max((BATCH, M, N), key=lambda axis: steps[axis])
-    return None
-
-
-def choose_steps(
-    box: tuple[int, ...], bindings: Sequence[Sequence[View]], tile: Tile, limits: Limits, max_work: int
-) -> tuple[int, ...]:
-    """The extent of a block that fits the dispatch limit, `max_work` multiplies, and each binding's views."""
-    most = (limits.workgroups, limits.workgroups * tile.rows, MAX_BLOCK_DEPTH, limits.workgroups * tile.columns)
-    steps = [1] * (len(box) - 4) + [max(min(size, limit), 1) for size, limit in zip(box[BATCH:], most, strict=True)]
-    room = limits.binding_bytes - limits.binding_alignment - UNIT  # a binding is widened at both ends
-    while (axis := _axis_to_halve(box, steps, bindings, room, max_work)) is not None:
-        half = -(-steps[axis] // 2)
-        steps[axis] = round_up(half, 4) if steps[axis] > 4 else half  # whole quads while there is a choice
-    return tuple(steps)
-
-
 def result_blocks(box: tuple[int, ...], steps: tuple[int, ...]) -> Iterator[Block]:
     """Blocks that cover the result once. Each has the whole depth."""
     pieces = [
@@ -111,9 +86,3 @@ def result_blocks(box: tuple[int, ...], steps: tuple[int, ...]) -> Iterator[Bloc
     pieces[K] = [(0, box[K])]
     for chosen in itertools.product(*pieces):
         yield Block(*zip(*chosen, strict=True))
-
-
-def count_dispatches(box: tuple[int, ...], steps: tuple[int, ...]) -> int:
-    counts = [-(-size // step) for size, step in zip(box, steps, strict=True)]
-    counts[K] = counts[K] + 1 if counts[K] > 1 else 1  # one more finishes a split depth
-    return math.prod(counts)

@@ -1,6 +1,6 @@
 // Turns the totals of a product whose depth was split into results. They take the place of A.
 
-const THREADS = THREADS_DOWN * THREADS_ACROSS;
+const THREADS = 64u;
 
 @group(0) @binding(1) var<storage, read> totals: array<Total>;
 
