@@ -1,12 +1,15 @@
 import os
 import tempfile
+import weakref
 
 import isa_models
 import pytest
 from hypothesis import HealthCheck, settings
 
 import lowp
+from lowp import _store
 from lowp._cpu import host
+from lowp._cpu.journal import Journal
 from lowp._cpu.runtime import threads
 
 pytest.register_assert_rewrite("oracle", "problems")
@@ -38,6 +41,13 @@ def kernel(request, monkeypatch):
     """Runs the test once with each instruction set as the default, and gives its name."""
     isa_models.select(request.param, monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def no_stored_plans(monkeypatch):
+    """Sessions find nothing that other tests have planned or packed."""
+    monkeypatch.setattr(Journal, "read", lambda self: [])
+    monkeypatch.setattr(_store, "_arrays", weakref.WeakValueDictionary())
 
 
 @pytest.fixture

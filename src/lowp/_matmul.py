@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowp import _cpu
+from lowp._cache import Cache
 from lowp._diagnosis import overflow
 from lowp._spec.checks import as_array, check_out
 from lowp._spec.problem import Spec, as_operand, check_matmul
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED_WEIGHTS = 64
 _MOST_REMEMBERED_COLUMNS, _MOST_REMEMBERED_BYTES = 1 << 14, 1 << 18
-_checked_weights: dict[Hashable, _cpu.LateProduct] = {}
+_checked_weights: Cache[Hashable, _cpu.LateProduct] = Cache(_MOST_REMEMBERED_WEIGHTS)
 
 
 def _snapshot(value: object) -> object:
@@ -68,9 +69,7 @@ def matmul(
     if product is None:
         product = _cpu.LateProduct(chosen, problem.weights, problem.sizes.n)
         if product.nbytes <= _MOST_REMEMBERED_BYTES and object not in map(type, key):
-            if len(_checked_weights) >= _MOST_REMEMBERED_WEIGHTS:
-                _checked_weights.clear()
-            _checked_weights[key] = product
+            _checked_weights.keep(key, product)
     try:
         return product.run(problem, out, left, right)
     except OverflowError:

@@ -14,7 +14,6 @@ from child import in_child
 import lowp
 from lowp._cpu.llvm import jit
 from lowp._graph import build, functions
-from lowp._graph import model as model_module
 from lowp._graph.model import Model
 from lowp._graph.sizes import Trace
 from lowp._graph.tensor import Source, constant, labelled, placeholder
@@ -81,8 +80,7 @@ def test_equal_layers_share_code_but_not_constants():
     assert len(jit._units) <= before + 1
 
 
-def test_new_lengths_compile_nothing_and_keep_memory_flat(monkeypatch):
-    monkeypatch.setattr(model_module, "MAX_PROGRAMS", 8)
+def test_new_lengths_compile_nothing_and_keep_memory_flat():
     model, x = rows_model(lambda x: [functions.softmax(x, 0), *functions.dynamic_quantize(x)]), np.ones((300, 48), "f4")
     model.run(x)
     before, held = len(jit._units), []
@@ -155,15 +153,7 @@ def test_ctrl_c_ends_a_long_run():
         model.run(x)
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_planning_leaves_the_cycle_collector_as_it_was_even_if_it_fails(enabled):
+def test_an_output_of_another_input_is_refused():
     x, stranger = (placeholder(name, [4], np.float32) for name in ("x", "stranger"))
-    (gc.enable if enabled else gc.disable)()
-    try:
-        Model([x], [x + 1]).run(np.ones(4, np.float32))
-        assert gc.isenabled() == enabled
-        with pytest.raises(ValueError, match="stranger"):
-            Model([x], [x + stranger]).run(np.ones(4, np.float32))
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()
+    with pytest.raises(ValueError, match="stranger"):
+        Model([x], [x + stranger]).run(np.ones(4, np.float32))

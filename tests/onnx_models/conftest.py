@@ -1,34 +1,28 @@
 import pytest
 
-from lowp._graph import ops, reference
+from lowp._cpu import models
+from lowp._graph import reference
 from lowp._graph.model import Model
 from lowp.onnx import _tracing
 
 
 @pytest.fixture
-def graphs(monkeypatch):
+def graphs(monkeypatch, no_stored_plans):
     """The tensors of each graph that a session has translated so far."""
     seen = []
 
-    def record(inputs, outputs, trace):
+    def record(inputs, outputs, *others):
         if outputs:
             seen.append(reference.ordered(outputs))
-        return Model(inputs, outputs, trace)
+        return Model(inputs, outputs, *others)
 
     monkeypatch.setattr(_tracing, "Model", record)
     return seen
 
 
-class Packings:
-    def __init__(self, graphs):
-        self._graphs = graphs
-
-    def __len__(self):
-        layers = [x for graph in self._graphs for x in graph if isinstance(x.op, ops.Product | ops.Convolution)]
-        return sum(layer.inputs[1].value is not None for layer in layers)
-
-
 @pytest.fixture
-def packings(graphs):
-    """Its length is how many layers with constant weights have been translated so far. Each is packed once."""
-    return Packings(graphs)
+def packings(monkeypatch, no_stored_plans):
+    """The integer weights that sessions have packed so far."""
+    seen, pack = [], models.pack
+    monkeypatch.setattr(models, "pack", lambda micro, matrices: seen.append(matrices.shape) or pack(micro, matrices))
+    return seen

@@ -32,13 +32,13 @@ def test_each_product_in_minilm_equals_int64(minilm, packings):
     assert session.lowp_nodes == [node.name for node in products]
     for sentences in (["Other activations, with other zero points."], ["Quarks", "Leptons"]):
         session.run(None, minilm.tokenize(sentences))
-    assert len(products) == len(packings) == 36
     names = [name for node in products for name in (*node.input, *node.output)]
     tensors = dict(zip(names, session.run(names, feeds), strict=True))
     for node in products:
         a, b, a_zero_point, b_zero_point = (tensors[name].astype(np.int64) for name in node.input)
         expected = (a - a_zero_point) @ np.asfortranarray(b - b_zero_point)
         assert_same(tensors[node.output[0]], expected.astype(np.int32))
+    assert len(products) == len(packings) == 36
 
 
 def test_minilm_embeddings_agree_with_onnxruntime(minilm):

@@ -13,8 +13,8 @@ from onnx_models.building import assert_same, codes, parsed, runtime, scales
 
 from lowp._graph import ops
 from lowp._graph.model import Model
+from lowp._graph.runner import MAX_SEGMENTS
 from lowp.onnx import Session
-from lowp.onnx._plan import MAX_SEGMENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing in this model runs on lowp")
 
@@ -284,16 +284,18 @@ def test_shapes_that_depend_on_data(rng):
 
 
 def test_translations_for_fed_parameters_are_bounded(rng):
-    proto = parsed("g (float[40] x, int64[1] end) => (float[n] y) { y = Slice(x, start, end) }", start=[0])
-    session, end = Session(proto), np.array([0])
+    proto = parsed(
+        "g (float[40] x, int64[1] step) => (float[n] y) { y = Slice(x, zero, end, zero, step) }", zero=[0], end=[40]
+    )
+    session, step = Session(proto), np.array([0])
 
     def models():
         gc.collect()
         return sum(type(item) is Model for item in gc.get_objects())
 
     before = models()
-    for end[0] in range(3 * MAX_SEGMENTS):
-        assert_as_written(session, proto, {"x": normal(rng, 40), "end": end})
+    for step[0] in range(1, 3 * MAX_SEGMENTS):
+        assert_as_written(session, proto, {"x": normal(rng, 40), "step": step})
     assert 0 < models() - before <= MAX_SEGMENTS
 
 

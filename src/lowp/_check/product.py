@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import lowp
 from lowp._diagnosis.faults import can_saturate, pair_starts
 from lowp._graph import ops, reference
 from lowp._graph.session import BaseSession
-from lowp._graph.sizes import resolve
+from lowp._graph.sizes import resolve, value_of
 from lowp._graph.tensor import Tensor
 from lowp._spec.checks import INT32, limits
 
@@ -92,11 +93,11 @@ def common_causes(found: Sequence[list[str]]) -> list[str]:
 
 def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[Product]:
     """Those of a session that has just run on `feeds`."""
-    if (whole := session._whole_model(dict(feeds))) is None:
+    (route, model), arrays = session._runner.segment(*session._request(None, feeds))
+    if route.rest is not None or route.in_numpy or route.state or not model.outputs:
         return []
-    model, names = whole
-    bindings, arrays = model._checked([feeds[name] for name in names])
-    given, views, source = dict(zip(model.inputs, arrays, strict=True)), [], model.outputs[0]
+    bindings = model.bind(arrays) or {}
+    given, views, source = dict(zip(model.inputs, arrays, strict=False)), [], model.outputs[0]
     while isinstance(source.op, ops.Reshape | ops.Transpose):
         views.append((source.op, resolve(source.inputs[0].shape, bindings)))
         source = source.inputs[0]
@@ -104,5 +105,14 @@ def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[Prod
     for tensor in reference.ordered(model.outputs):
         if isinstance(tensor.op, ops.Product | ops.Convolution):
             x, b, zero_point = reference.run(tensor.inputs[:3], given, bindings)
-            found.append(Product(tensor, tensor.op, x, b, int(zero_point), views if tensor is source else None))
+            found.append(
+                Product(
+                    tensor,
+                    tensor.op.with_sizes(partial(value_of, bindings=bindings)),
+                    x,
+                    b,
+                    int(zero_point),
+                    views if tensor is source else None,
+                )
+            )
     return found

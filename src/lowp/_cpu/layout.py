@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp._spec.problem import Spec
+from lowp._spec.symbols import certainly, equal, is_one, is_zero
 
 
 class Layout(NamedTuple):
@@ -51,12 +52,13 @@ class Layout(NamedTuple):
 
     @property
     def column_stride(self) -> int:
-        return self.strides[-1] if self.shape[-1] > 1 else self.dtype.itemsize
+        return self.dtype.itemsize if certainly(self.shape[-1] <= 1) else self.strides[-1]
 
     @property
     def row_strides(self) -> list[int]:
         """The strides of all axes but the last, with 0 wherever an axis can broadcast."""
-        return [stride if length > 1 else 0 for length, stride in zip(self.shape[:-1], self.strides, strict=False)]
+        axes = zip(self.shape[:-1], self.strides, strict=False)
+        return [0 if certainly(length <= 1) else stride for length, stride in axes]
 
 
 class Walk(NamedTuple):
@@ -83,13 +85,13 @@ def walk(lengths: Sequence[int], strides: Mapping[str, Sequence[int]]) -> Walk:
         return Walk(0, dict.fromkeys(strides, 0), [])
     axes: list[dict[str, int]] = []
     for back, length in enumerate(reversed(lengths), 1):
-        if length == 1:
+        if is_one(length):
             continue
         moved = {name: moves[-back] if back <= len(moves) else 0 for name, moves in strides.items()}
-        if axes and all(move == axes[-1][name] * axes[-1]["length"] for name, move in moved.items()):
+        if axes and all(equal(move, axes[-1][name] * axes[-1]["length"]) for name, move in moved.items()):
             axes[-1]["length"] *= length
         else:
             axes.append({"length": length, **moved})
-    if axes and not any(axes[0].get(name) for name in _FIXED_WITHIN_A_MATRIX):
+    if axes and all(is_zero(axes[0].get(name, 0)) for name in _FIXED_WITHIN_A_MATRIX):
         return Walk(axes[0]["length"], axes[0], axes[1:])
     return Walk(1, dict.fromkeys(strides, 0), axes)

@@ -1,7 +1,7 @@
 """A planned operation as plain data: buffers, and the dispatches that work on them, in order.
 
 Nothing here is an address or loaded code. `python/bind.py` supplies those, so a program can be made, measured and
-joined to others on any machine.
+joined to others on any machine. In a model's program, any integer may be symbolic.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._cpu.layout import Layout
-from lowp._cpu.llvm.ir import BOOL
-from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
+from lowp._cpu.llvm.ir import BOOL, Value
+from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
+from lowp._spec.symbols import Symbolic
 
 
 class Late:
@@ -112,6 +113,17 @@ class Code(NamedTuple):
     variant: tuple[Hashable, ...] = ()
 
 
+class Chosen(NamedTuple):
+    """For a field whose code depends on a symbolic size. All of the options are compiled."""
+
+    which: int
+    options: Sequence[Code | None]
+
+
+def chosen(which: int, options: Sequence[Code | None]) -> Chosen | Code | None:
+    return Chosen(which, options) if type(which) is Symbolic else options[which]
+
+
 class Machine(NamedTuple):
     """What a plan may use."""
 
@@ -129,7 +141,7 @@ class Worker(Record):
     """What a task can ask of the thread that runs it."""
 
     poll: Poll
-    stop: Pointer  # a word that all threads share: 0, or why the call must end
+    stop: Pointer  # words that all threads share: 0 or why the call must end, then any bad index and its limit
 
 
 OVERFLOWED, BAD_INDEX = 1, 2  # the reasons to stop that a task can give
@@ -151,9 +163,11 @@ def report_overflow(worker: Worker) -> None:
     worker.stop.atomic_replace(0, OVERFLOWED)
 
 
-def report_bad_index(worker: Worker) -> None:
+def report_bad_index(worker: Worker, index: Value, choices: Value) -> None:
     """The call will raise IndexError."""
-    worker.stop.atomic_replace(0, BAD_INDEX)
+    with index.code.when(worker.stop.atomic_replace(0, BAD_INDEX)):
+        (worker.stop + WORD).store(index)
+        (worker.stop + 2 * WORD).store(choices)
 
 
 class Dispatch(NamedTuple):

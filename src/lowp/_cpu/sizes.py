@@ -1,4 +1,6 @@
-"""Arithmetic on sizes."""
+"""Arithmetic on sizes, which may be symbolic."""
+
+from lowp._spec.symbols import larger, where
 
 CACHE_LINE = 64
 
@@ -14,12 +16,12 @@ def round_up(size: int, unit: int) -> int:
 
 def even_part(size: int, most: int, unit: int = 1, multiple: int = 1) -> int:
     """The size, in whole `unit`s, of equal parts of at most about `most`, whose count `multiple` divides."""
-    units = max(parts(size, unit), 1)
-    count = round_up(parts(units, max(most // unit, 1)), multiple)
+    units = larger(parts(size, unit), 1)
+    count = round_up(parts(units, larger(most // unit, 1)), multiple)
     return parts(units, count) * unit
 
 
 def row_stride(size: int) -> int:
     """Short rows lie end to end. Long ones start on cache lines, but not all in the same few cache sets."""
-    stride = size if size <= 2 * CACHE_LINE else round_up(size, CACHE_LINE)
-    return stride + CACHE_LINE if stride % (8 * CACHE_LINE) == 0 else stride
+    stride = where(size <= 2 * CACHE_LINE, size, round_up(size, CACHE_LINE))
+    return where(stride % (8 * CACHE_LINE) == 0, stride + CACHE_LINE, stride)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lowp._graph import ops
-from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INTEGERS, NUMBERS, UINT8
-from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, equal, same
+from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, NUMBERS, UINT8
+from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, equal, is_zero, same
 from lowp._graph.tensor import Coding, Tensor, as_tensor, make
 from lowp._spec import checks
 from lowp._spec.blocks import BlockArrays
@@ -35,6 +35,11 @@ def _shared_coding(x: Tensor) -> Coding | None:
 
 def _replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def consecutive(start: Size, length: Size) -> Tensor:
+    """int64 from `start` on."""
+    return make(ops.Count(*as_shape([start])), [], as_shape([length]), INT64)
 
 
 def reshape(x: Tensor, shape: Iterable[Any]) -> Tensor:
@@ -64,13 +69,13 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step
     """`x[start:stop:step]` along `axis`, by Python's rules."""
     axis = check_axis(axis, x.ndim)
     size = x.shape[axis]
-    if step == 1:
-        first = 0 if start is None else _position(start, size)
-        last = size if stop is None else _position(stop, size)
-        length = last - first if last >= first else 0
-    else:
-        chosen = range(size)[start:stop:step]
-        first, length = (chosen.start if chosen else 0), len(chosen)
+    if step == 0:
+        raise ValueError("a slice's step must not be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first = (low if step > 0 else high) if start is None else _position(start, size, low, high)
+    last = (high if step > 0 else low) if stop is None else _position(stop, size, low, high)
+    span = last - first if step > 0 else first - last
+    first, length = (first, -(-span // abs(step))) if span >= (step < 0) else (0, 0)
     if step == 1 and equal(length, size):
         return x
     starts = as_shape(_replaced((0,) * x.ndim, axis, first))
@@ -78,10 +83,11 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step
     return make(ops.Slice(starts, steps), [x], as_shape(_replaced(x.shape, axis, length)), x.dtype, _shared_coding(x))
 
 
-def _position(index: Size, size: Size) -> Size:
+def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
+    """By guards, since sizes that are clipped would seldom be seen to be equal."""
     if index < 0:
-        return index + size if -index <= size else 0
-    return index if index <= size else size
+        return index + size if -index <= size - low else low
+    return index if index <= high else high
 
 
 def broadcast(x: Tensor, shape: Iterable[Any]) -> Tensor:
@@ -107,10 +113,10 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, widths: Iterable[Iterable[int]], value: Any) -> Tensor:
-    pairs = tuple((int(before), int(after)) for before, after in widths)
-    if len(pairs) != x.ndim or any(min(pair) < 0 for pair in pairs):
+    pairs = tuple((before, after) for before, after in map(as_shape, widths))
+    if len(pairs) != x.ndim or any(width < 0 for pair in pairs for width in pair):
         raise ValueError(f"padding must be {x.ndim} pairs that are not negative, not {pairs}")
-    if not any(map(any, pairs)):
+    if all(is_zero(width) for pair in pairs for width in pair):
         return x
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     return make(ops.Pad(pairs, x.dtype.type(value)), [x], shape, x.dtype, _shared_coding(x))
@@ -130,9 +136,9 @@ def _slide(window: Window, x: Tensor) -> tuple[Window, Shape]:
     """`window` with explicit padding, and the (batch, height, width) that it gives."""
     if x.ndim != 4:
         raise ValueError(f"images must be (batch, height, width, channels), not of shape {x.shape}")
-    padding = window.padding or (window.padding_for(0, int(x.shape[1])), window.padding_for(1, int(x.shape[2])))
+    padding = window.padding or (window.padding_for(0, x.shape[1]), window.padding_for(1, x.shape[2]))
     explicit = window._replace(padding=padding)
-    return explicit, (x.shape[0], explicit.outputs(0, int(x.shape[1])), explicit.outputs(1, int(x.shape[2])))
+    return explicit, (x.shape[0], explicit.outputs(0, x.shape[1]), explicit.outputs(1, x.shape[2]))
 
 
 def pool(

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import build
-from lowp._graph.primitives import FLOAT32, INT32, INT64, UINT8
-from lowp._graph.sizes import Size, Symbolic, count, traced
+from lowp._graph.primitives import FLOAT32, INT32, UINT8
+from lowp._graph.sizes import Size, Symbolic, count
 from lowp._graph.tensor import Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
 from lowp._spec.checks import limits
+from lowp._spec.symbols import larger
 from lowp._spec.window import check_window
 
 # Adding this to a float under 2**22 rounds it to even, and leaves the integer in the sum's low bits.
@@ -139,14 +140,12 @@ def size_as_tensor(size: Size, dtype: Any) -> Tensor:
     """A 0-D tensor that holds `size`, without pinning it."""
     if not isinstance(size, Symbolic):
         return constant(size, dtype)
-    ones = build.broadcast(constant(1, INT64), [size])
-    return build.reshape(build.reduce("sum", ones, [0]), ()).cast(dtype)
+    return build.reshape(build.consecutive(size, 1), ()).cast(dtype)
 
 
 def arange(size: Size, dtype: Any) -> Tensor:
-    """0 to `size - 1`. A symbolic size takes the start of a longer constant."""
-    room = max(2 * traced(size), 4096) if isinstance(size, Symbolic) else size
-    return build.slice_axis(constant(np.arange(room), dtype), 0, 0, size)
+    """0 to `size - 1`."""
+    return build.consecutive(0, size).cast(dtype)
 
 
 def without_axes(x: Tensor, axes: Collection[int]) -> Tensor:
@@ -216,13 +215,14 @@ def take(x: Tensor, indices: Any, axis: int) -> Tensor:
     return build.gather(x, constant(indices, INT32), axis)
 
 
-def resize_linear(x: Tensor, positions: np.ndarray, axis: int) -> Tensor:
+def resize_linear(x: Tensor, positions: Any, axis: int) -> Tensor:
     """Floats interpolated along `axis` at real `positions`, which are first clipped to it."""
     axis = build.check_axis(axis, x.ndim)
-    last = int(x.shape[axis]) - 1
-    fraction, below = np.modf(np.clip(positions, 0, last))
-    low, high = take(x, below, axis), take(x, np.minimum(below + 1, last), axis)
-    return fma(high - low, fraction.reshape(-1, *[1] * (x.ndim - 1 - axis)), low)
+    last = size_as_tensor(x.shape[axis] - 1, INT32)
+    clipped = clip(as_tensor(positions, FLOAT32), 0, last.cast(FLOAT32))
+    below = clipped.cast(INT32)
+    low, high = build.gather(x, below, axis), build.gather(x, minimum(below + 1, last), axis)
+    return fma(high - low, build.reshape(clipped - below.cast(FLOAT32), (-1, *[1] * (x.ndim - 1 - axis))), low)
 
 
 class _Phase(NamedTuple):
@@ -236,10 +236,10 @@ class _Phase(NamedTuple):
 
 def _phases(taps: int, stride: int, dilation: int, before: int, length: int, outputs: int) -> list[_Phase]:
     phases = []
-    for phase in range(min(stride, outputs)):
+    for phase in range(stride if outputs >= stride else outputs):
         chosen = [tap for tap in reversed(range(taps)) if (phase + before - tap * dilation) % stride == 0]
         offsets = [(phase + before - tap * dilation) // stride for tap in chosen] or [0]
-        padding = max(-offsets[0], 0), max(-(-outputs // stride) + offsets[-1] - length, 0)
+        padding = max(-offsets[0], 0), larger(-(-outputs // stride) + offsets[-1] - length, 0)
         phases.append(_Phase(chosen, dilation // math.gcd(stride, dilation), padding, max(offsets[0], 0)))
     return phases
 
@@ -260,11 +260,11 @@ def transposed_convolution(
 
     `w` and `terms` are as `convolve`'s. Each phase of the stride is a convolution by just its own taps.
     """
-    if w.value is None or x.ndim != 4 or min(size) < 1:
+    if w.value is None or x.ndim != 4 or any(length < 1 for length in size):
         raise ValueError(f"a transposed convolution needs constant weights, NHWC images and a size over 0, not {size}")
     window = check_window(w.value.shape, stride, 0, dilation)
     rows, columns = (
-        _phases(window.size[i], window.stride[i], window.dilation[i], before[i], int(x.shape[1 + i]), size[i])
+        _phases(window.size[i], window.stride[i], window.dilation[i], before[i], x.shape[1 + i], size[i])
         for i in (0, 1)
     )
     height, width = (-(-size[i] // window.stride[i]) for i in (0, 1))

@@ -78,6 +78,14 @@ class Fusion:
         self.fused: dict[Tensor, Fused] = {}
         self._loads: dict[tuple[Loop, Tensor, Axes], Term] = {}
 
+    def finish(self) -> list[Loop | Call]:
+        """The steps. Terms forget their loops, so that no cycle keeps a model's weights."""
+        loops = {fused.term.loop for fused in self.fused.values()}.union(x for x in self.steps if isinstance(x, Loop))
+        for loop in loops:
+            for term in loop.terms:
+                del term.loop
+        return self.steps
+
     # Memory
 
     def place(self, tensor: Tensor) -> Place:

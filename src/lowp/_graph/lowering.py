@@ -1,4 +1,4 @@
-"""From a schedule to a program: each step is prepared once for a kernel, and then lowered for each shape."""
+"""From a schedule to a plan: each step is prepared once for a kernel, and then lowered with its symbolic sizes."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place
 from lowp._graph.primitives import DTYPES
 from lowp._graph.schedule import Schedule
-from lowp._graph.sizes import Bindings, Shape, Size, equal, form, is_zero, resolve, traced
+from lowp._graph.sizes import Shape, Size, equal, form, is_zero
 from lowp._graph.tensor import Source
-from lowp._spec.problem import Spec
+from lowp._spec.symbols import Assumptions
 
 _WORD = 8  # each constant's room
 _DTYPE_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy is slow to find one
 
-Lower: TypeAlias = Callable[[cpu.Machine, Bindings, Sequence[cpu.Late]], list[cpu.Dispatch]]
+Lower: TypeAlias = Callable[[cpu.Machine, Sequence[cpu.Late]], list[cpu.Dispatch]]
 """It takes the start of each of its step's places."""
 
 
@@ -35,6 +35,7 @@ class Prepared(NamedTuple):
     places: Sequence[Place]
     constants: Sequence[cpu.Late]
     form: Hashable
+    product: cpu.IntegerProduct | cpu.Convolution | None = None  # which knows if it can overflow, once it is lowered
 
 
 class _Operator(NamedTuple):
@@ -42,20 +43,21 @@ class _Operator(NamedTuple):
     lower: Callable[..., list[cpu.Dispatch]]  # of the machine, the operands and `out`
     form: Hashable = None  # None if it is like no other
     constants: Sequence[cpu.Late] = ()
+    product: cpu.IntegerProduct | cpu.Convolution | None = None
 
 
 class _Frame:
-    """A schedule's memory and dispatches, for one value of each symbol."""
+    """A schedule's memory and dispatches."""
 
-    def __init__(self, schedule: Schedule, bindings: Bindings, team: cpu.Team | None = None) -> None:
-        self._bindings, self._machine = bindings, cpu.this_machine(team)
+    def __init__(self, schedule: Schedule, machine: cpu.Machine) -> None:
+        self._machine = machine
         self._starts: dict[Buffer, cpu.Late] = {}
         self._lowered: dict[Hashable, tuple[list[cpu.Late], list[cpu.Dispatch]]] = {}
         self.inputs = [self._argument(place) for place in schedule.inputs]
         self.results = [self._argument(place) for place in schedule.results]
 
     def _argument(self, place: Place) -> cpu.Array:
-        array = cpu.Array.argument(cpu.Layout.contiguous(resolve(place.shape, self._bindings), place.dtype))
+        array = cpu.Array.argument(cpu.Layout.contiguous(place.shape, place.dtype))
         self._starts[place.buffer] = array.start
         return array
 
@@ -63,23 +65,19 @@ class _Frame:
         buffer = place.buffer
         if (start := self._starts.get(buffer)) is None:
             if buffer.values is None:
-                start = self._starts[buffer] = cpu.Temporary(*resolve([buffer.nbytes], self._bindings))
+                start = self._starts[buffer] = cpu.temporary(buffer.nbytes)
             else:
                 start = cpu.Constant(buffer.values)
-        return start + sum(resolve(place.offsets, self._bindings)) if place.offsets else start
+        return start + sum(place.offsets) if place.offsets else start
 
     def dispatches(self, step: Prepared) -> list[cpu.Dispatch]:
         """A model repeats its layers, so each form is lowered once, on stand-ins for its memory."""
         if step.form not in self._lowered:
             starts = [cpu.Late() for _ in step.places]
-            self._lowered[step.form] = [*starts, *step.constants], step.lower(self._machine, self._bindings, starts)
+            self._lowered[step.form] = [*starts, *step.constants], step.lower(self._machine, starts)
         stand_ins, dispatches = self._lowered[step.form]
         replacements = dict(zip(stand_ins, [*map(self._start, step.places), *step.constants], strict=True))
         return [dispatch._replace(replacements=replacements) for dispatch in dispatches]
-
-
-def _layout(place: Place, bindings: Bindings) -> cpu.Layout:
-    return cpu.Layout(resolve(place.shape, bindings), resolve(place.strides, bindings), place.dtype)
 
 
 def _next_column(stride: Size, dtype: np.dtype) -> str:
@@ -128,19 +126,17 @@ def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu
         name = "copy" if len(loop.terms) == 1 else "map" if loop.reduced is None else "reduce"
         operator = _Operator(name, partial(row_kernel(expression).lower, constants), expression, [constants])
 
-    def lower(machine: cpu.Machine, bindings: Bindings, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
-        return operator.lower(machine, starts, [resolve(axis, bindings) for axis in axes])
-
     key = operator.form, *map(form, axes)
-    return Prepared(tuple(loop.label), operator.name, lower, operands, operator.constants, key)
+    return Prepared(
+        tuple(loop.label), operator.name, partial(operator.lower, axes=axes), operands, operator.constants, key
+    )
 
 
 class Lowering:
     """Constant weights are packed here, once."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self.kernel = schedule, cpu.choose_kernel(None)
-        self._products: list[cpu.IntegerProduct | cpu.Convolution] = []
+    def __init__(self, schedule: Schedule, kernel: cpu.Kernel) -> None:
+        self._schedule, self.kernel = schedule, kernel
         self.steps: list[Prepared] = []
         numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
         prepare_loop = partial(_prepare_loop, self.kernel, cache(partial(cpu.RowKernel, self.kernel.isa)))
@@ -152,18 +148,17 @@ class Lowering:
         a, b, zero_point, *_ = call.tensor.inputs
         weights = None if call.operands[1] else b.value
         known = None if zero_point.value is None else int(zero_point.value)
-        example = Spec(tuple(map(traced, a.shape)), a.dtype)
+        example = cpu.Spec(a.shape, a.dtype)
         product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
-        self._products.append(product)
-        return _Operator("product", product.lower, product.form, product.constants)
+        return _Operator("product", product.lower, product.form, product.constants, product)
 
     def _convolution(self, call: Call, op: ops.Convolution) -> _Operator:
         w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:])
         assert w is not None
         assert zero_point is not None
         terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
-        self._products.append(cpu.Convolution(self.kernel, w, op.window, op.groups, *terms))
-        return _Operator("convolution", self._products[-1].lower)
+        convolution = cpu.Convolution(self.kernel, w, op.window, op.groups, *terms)
+        return _Operator("convolution", convolution.lower, product=convolution)
 
     def _operator(self, call: Call) -> _Operator:
         isa = self.kernel.isa
@@ -176,12 +171,15 @@ class Lowering:
                 return _Operator(
                     "gather", lambda machine, *x, out: cpu.gather.lower(isa, machine, op.axis, x[0], x[1], out)
                 )
+            case ops.Count():
+                return _Operator("count", partial(cpu.count.lower, isa, op.start))
             case ops.MatMul():
                 return _Operator("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
             case ops.Product():
                 return self._product(call, op)
             case ops.BlockProduct():
-                return _Operator("block product", partial(cpu.lower_blocks, cpu.Panels(isa, op.weights, op.bias)))
+                blocks = cpu.BlockLayer(isa, op.weights, op.bias)
+                return _Operator("block product", blocks.lower, blocks.form, blocks.constants)
             case ops.Convolution():
                 return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
@@ -189,28 +187,38 @@ class Lowering:
     def _prepare_call(self, call: Call) -> Prepared:
         operator, operands = self._operator(call), (*call.operands, call.result)
 
-        def lower(machine: cpu.Machine, bindings: Bindings, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
+        def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
             unused = iter(starts)
-            *arrays, out = (place and cpu.Array(next(unused), _layout(place, bindings)) for place in operands)
+            *arrays, out = (place and cpu.Array(next(unused), cpu.Layout(*place[1:4])) for place in operands)
             return operator.lower(machine, *arrays, out=out)
 
         layouts = tuple(place and (place.dtype, form(place.shape), form(place.strides)) for place in operands)
         key = call.tensor if operator.form is None else (operator.form, layouts)
-        return Prepared(call.tensor.label, operator.name, lower, [*filter(None, operands)], operator.constants, key)
+        places = [*filter(None, operands)]
+        return Prepared(call.tensor.label, operator.name, lower, places, operator.constants, key, operator.product)
 
-    def _lower(
-        self, bindings: Bindings, team: cpu.Team | None = None
-    ) -> tuple[_Frame, list[list[cpu.Dispatch]], str | None]:
-        frame = _Frame(self._schedule, bindings, team)
-        steps = [frame.dispatches(step) for step in self.steps]
-        return frame, steps, next(filter(None, (product.overflow_message for product in self._products)), None)
+    def plan(
+        self, machine: cpu.Machine, interface: cpu.Interface, assumptions: Sequence[Assumptions], timed: bool = False
+    ) -> cpu.Plan:
+        """If it is `timed`, its first result is the clock's reading before the first step and after each."""
+        frame = _Frame(self._schedule, machine)
+        ticks = cpu.Array.argument(cpu.Layout.contiguous((len(self.steps) + 1,), np.dtype(np.int64)))
+        dispatches: list[tuple[cpu.Dispatch, cpu.Blame]] = []
 
-    def executable(self, bindings: Bindings, team: cpu.Team | None = None) -> cpu.Executable:
-        frame, steps, overflow = self._lower(bindings, team)
-        dispatches = [dispatch for step in steps for dispatch in step]
-        return cpu.Executable(frame.inputs, frame.results, dispatches, overflow, team)
+        def read_clock(number: int) -> None:
+            if timed:
+                dispatches.append((cpu.clock.lower(self.kernel.isa, ticks.start + _WORD * number), cpu.Blame("", None)))
 
-    def seconds(self, bindings: Bindings, arrays: Sequence[np.ndarray]) -> list[float] | None:
-        """Of each step. None if lowp's settings changed meanwhile."""
-        frame, steps, overflow = self._lower(bindings)
-        return cpu.time_steps(self.kernel, frame.inputs, frame.results, steps, overflow, arrays)
+        read_clock(0)
+        for number, step in enumerate(self.steps, 1):
+            lowered = frame.dispatches(step)
+            message = step.product.overflow_message if step.product else None
+            nodes = (
+                ", ".join(f"node {name!r} ({kind})" for name, kind in step.label)
+                if message or step.name == "gather"
+                else ""
+            )
+            dispatches += [(dispatch, cpu.Blame(nodes, message)) for dispatch in lowered]
+            read_clock(number)
+        results = [ticks, *frame.results] if timed else frame.results
+        return cpu.make_plan(machine, interface, (frame.inputs, results), dispatches, assumptions)

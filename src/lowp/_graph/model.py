@@ -1,21 +1,24 @@
-"""A graph, ready to run."""
+"""A graph, ready to plan."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._cpu.models import Executable
-from lowp._graph import reference
+from lowp._cache import Cache
+from lowp._cpu import models as cpu
+from lowp._graph import ops
 from lowp._graph.lowering import Lowering
+from lowp._graph.rewriting import rewritten, with_sizes
 from lowp._graph.schedule import Schedule
-from lowp._graph.sizes import Trace, bind
-from lowp._graph.tensor import Source, Tensor
+from lowp._graph.sizes import Size, Trace, bind, is_fixed
+from lowp._graph.tensor import Source, Tensor, constant, placeholder
+from lowp._spec.symbols import Assumptions
 
-MAX_PROGRAMS = 64  # each is for one shape of the inputs
+MAX_PLANS = 16  # each is for a range of sizes and a count of threads
 
 
 class Step(NamedTuple):
@@ -27,85 +30,104 @@ class Step(NamedTuple):
     native: bool
 
 
-def _decline(*arguments: object) -> None:
-    """Stands in for a builtin."""
-
-
 class Model:
-    """Computes `outputs` from `inputs`, for all shapes that keep the guards of `trace`. Threads may share it.
+    """Computes `outputs` from `inputs`, for all sizes that keep the guards of `trace`. Threads may share it.
 
-    The first run chooses the kernel and packs the weights. `latest(None, *arrays)` is the last run's builtin. It gives
-    the only output, or None if there are more or the arrays are not like that run's.
+    Its *arguments* are an array for each input, and then an integer for each of `numbers`, which are symbols.
+    Its first plan for a kernel packs the weights.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], trace: Trace | None = None) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        trace: Trace | None = None,
+        numbers: Sequence[Size] = (),
+    ) -> None:
+        self.inputs, self.outputs, self._numbers = tuple(inputs), tuple(outputs), tuple(numbers)
         self._trace = trace or Trace()
-        self._lowering: Lowering | None = None
-        self._programs: dict[tuple[tuple[int, ...], ...], Executable] = {}
-        self.latest: Callable[..., Any] = _decline
-        self._lock = threading.Lock()
+        self._lowerings: Cache[cpu.Kernel, Lowering] = Cache(1)
+        self._plans: Cache[int, tuple[cpu.Team | None, cpu.BoundPlan]] = Cache(MAX_PLANS)
 
-    def accepts(self, *arrays: np.ndarray) -> bool:
-        """Whether the graph is right for these dtypes and shapes."""
-        return self._bind(arrays) is not None
+    def accepts(self, *arguments: Any) -> bool:
+        """Whether the graph is right for these dtypes, shapes and numbers."""
+        return self.bind(arguments) is not None
 
-    def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        """The outputs, in C order, sharing memory with nothing."""
-        try:
-            result = self.latest(None, *arrays)
-            return self._run_any(arrays) if result is None else [result]
-        except (IndexError, OverflowError) as error:
-            raise self._detailed(error, arrays) from None
+    def bind(self, arguments: Sequence[Any]) -> dict[str, int] | None:
+        """The symbols' values, if the graph is right for these arguments."""
+        arrays, numbers = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+        dtypes = [array.dtype.newbyteorder("=") if isinstance(array, np.ndarray) else "object" for array in arrays]
+        if dtypes != [tensor.dtype for tensor in self.inputs]:
+            return None
+        symbols = bind([*(x.shape for x in self.inputs), self._numbers], [*(x.shape for x in arrays), numbers])
+        if symbols is None or not Assumptions(self._trace, symbols).keeps(self._trace.first.guards):
+            return None
+        return symbols
 
-    def _run_any(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        shapes = tuple([array.shape for array in arrays])
-        program = self._programs.get(shapes)
-        if program is None or (results := program.run(arrays)) is None:
-            bindings, plain = self._checked(arrays)
-            if not self.outputs:
-                return []
-            while program is None or (results := program.run(plain)) is None:  # as after `set_num_threads`
-                program = self._prepared().executable(bindings)
-                self._programs = dict([*self._programs.items(), (shapes, program)][-MAX_PROGRAMS:])
-        self.latest = program.call or _decline
+    def plan(self, arguments: Sequence[Any], kernel: cpu.Kernel, machine: cpu.Machine, timed: bool = False) -> cpu.Plan:
+        """It holds for these arguments, and for all others that keep its guards. `timed` is as `Lowering.plan`'s."""
+        symbols = self.bind(arguments)
+        if symbols is None:
+            found = [f"{x.dtype} {x.shape}" if isinstance(x, np.ndarray) else x for x in arguments]
+            raise ValueError(f"this graph, of inputs {list(self.inputs)}, does not hold for {found}; build another")
+        lowering = self._lowering(kernel)
+        interface = cpu.Interface([cpu.Spec(x.shape, x.dtype) for x in self.inputs], self._numbers)
+        with self._trace.assuming(symbols) as assumed:
+            return lowering.plan(machine, interface, [self._trace.first, assumed], timed)
+
+    def run(self, *arguments: Any, team: cpu.Team | None = None) -> list[np.ndarray]:
+        """The outputs, in C order, sharing memory with nothing. A session has a `Runner` for this."""
+        plain = list(map(as_plans_take, arguments))
+        results = self._run_known(team, plain)
+        while results is None:
+            bound = cpu.BoundPlan.of(partial(self.plan, plain, cpu.choose_kernel(None)), team)
+            self._plans.add((team, bound))
+            if (results := bound.run(*plain)) is None:
+                bound.check_outdated()
         return results
 
-    def _detailed(self, error: Exception, arrays: Sequence[np.ndarray]) -> Exception:
-        """Native code says only that it failed. The graph's definition also says with which value."""
-        bindings, plain = self._checked(arrays)
-        try:
-            reference.run(self.outputs, dict(zip(self.inputs, plain, strict=True)), bindings)
-        except type(error) as detailed:
-            return detailed
-        return error
+    def try_run(self, team: cpu.Team | None, *arguments: Any) -> list[np.ndarray] | None:
+        """As `run`, or None if the graph is not right for these arguments."""
+        results = self._run_known(team, arguments)
+        return self.run(*arguments, team=team) if results is None and self.accepts(*arguments) else results
 
-    def explain(self, *arrays: np.ndarray) -> list[Step]:
+    def _run_known(self, team: cpu.Team | None, arguments: Sequence[Any]) -> list[np.ndarray] | None:
+        for its_team, bound in self._plans.newest:
+            if its_team == team and (results := bound.run(*arguments)) is not None:
+                return results
+        return None
+
+    def explain(self, *arguments: Any, kernel: cpu.Kernel | None = None, team: cpu.Team | None = None) -> list[Step]:
         """Runs the model a few times, and gives each step's least time."""
-        (bindings, plain), lowering, times = self._checked(arrays), self._prepared(), None
-        while times is None:
-            times = lowering.seconds(bindings, plain)
-        steps = zip(lowering.steps, times, strict=True)
-        return [Step(step.label, f"{lowering.kernel.name} {step.name}", seconds, True) for step, seconds in steps]
+        plain, kernel = list(map(as_plans_take, arguments)), kernel or cpu.choose_kernel(None)
+        times = cpu.time_steps(partial(self.plan, plain, kernel, timed=True), team, plain)
+        steps = zip(self._lowering(kernel).steps, times, strict=True)
+        return [Step(step.label, f"{kernel.name} {step.name}", seconds, True) for step, seconds in steps]
 
-    def _prepared(self) -> Lowering:
-        if self._lowering is None:
-            with self._lock:
-                self._lowering = self._lowering or Lowering(Schedule(self.inputs, self.outputs))
-        return self._lowering
+    def _lowering(self, kernel: cpu.Kernel) -> Lowering:
+        return self._lowerings.fetch(kernel, lambda: Lowering(self._schedule(), kernel))
 
-    def _bind(self, arrays: Sequence[np.ndarray]) -> dict[str, int] | None:
-        if [array.dtype.newbyteorder("=") for array in arrays] != [tensor.dtype for tensor in self.inputs]:
-            return None
-        bindings = bind((tensor.shape for tensor in self.inputs), (array.shape for array in arrays))
-        return bindings if bindings is not None and self._trace.holds(bindings) else None
+    def _schedule(self) -> Schedule:
+        tensors = [*self.inputs, *self.outputs]
+        if substitute := self._trace.substitution():
+            tensors = rewritten(tensors, partial(with_sizes, substitute))
+        tensors = rewritten(tensors, _with_constant_product_folded)
+        return Schedule(tensors[: len(self.inputs)], tensors[len(self.inputs) :])
 
-    def _checked(self, arrays: Sequence[np.ndarray]) -> tuple[dict[str, int], list[np.ndarray]]:
-        """The symbols' values, and the arrays as a program takes them."""
-        bindings = self._bind(arrays)
-        if bindings is None:
-            found = [f"{array.dtype} {array.shape}" for array in arrays]
-            raise ValueError(f"this graph, of inputs {list(self.inputs)}, does not hold for {found}; build another")
-        pairs = zip(arrays, self.inputs, strict=True)
-        # Two dtypes can be equal, as long and long long are, and yet be numbered differently.
-        return bindings, [np.asarray(array, tensor.dtype, order="C").view(tensor.dtype) for array, tensor in pairs]
+
+def _with_constant_product_folded(tensor: Tensor) -> Tensor:
+    """NumPy's definition was too slow to fold it, so native code does, once."""
+    values = [source.value for source in tensor.inputs]
+    if not isinstance(tensor.op, ops.MatMul) or not is_fixed(tensor.shape) or any(x is None for x in values):
+        return tensor
+    inputs = [placeholder("operand", source.shape, source.dtype) for source in tensor.inputs]
+    return constant(Model(inputs, [Tensor(tensor.op, tuple(inputs), tensor.shape, tensor.dtype)]).run(*values)[0])
+
+
+def as_plans_take(argument: Any) -> Any:
+    """An array in C order, with NumPy's usual dtype. Two can be equal, as long and long long are, and yet differ."""
+    if not isinstance(argument, np.ndarray) or argument.dtype.kind not in "biuf":
+        return argument
+    dtype = np.dtype(argument.dtype.name)
+    plain = np.asarray(argument, dtype, order="C")
+    return plain if plain.dtype.num == dtype.num else plain.view(dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -18,6 +19,26 @@ LANES = 16  # the running results of a `Reduce`: one logical vector, whatever th
 class Op:
     """An operator. `reference.py` defines each, and native code gives the same bits."""
 
+    sized: ClassVar[tuple[str, ...]] = ()  # the fields that may hold symbolic sizes, alone or in tuples
+
+    @property
+    def sizes(self) -> list[Size]:
+        found: list[Size] = []
+        for name in self.sized:
+            _each_size(found.append, getattr(self, name))
+        return found
+
+    def with_sizes(self, change: Callable[[Size], Size]) -> Self:
+        changed = {name: _each_size(change, getattr(self, name)) for name in self.sized}
+        return replace(self, **changed) if changed else self  # type: ignore[type-var]
+
+
+def _each_size(function: Callable[[Size], Any], value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return None if value is None else function(value)
+    items = [_each_size(function, item) for item in value]
+    return Window(*items) if isinstance(value, Window) else tuple(items)
+
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
@@ -27,6 +48,14 @@ class Input(Op):
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     value: np.ndarray  # with any strides, and never written to
+
+
+@dataclass(frozen=True, eq=False)
+class Count(Op):
+    """A vector of consecutive int64. It is how a symbolic size becomes a value."""
+
+    start: Size
+    sized = ("start",)
 
 
 class View(Op):
@@ -49,6 +78,7 @@ class Slice(View):
 
     starts: tuple[Size, ...]
     steps: tuple[int, ...]
+    sized = ("starts",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +93,9 @@ class Concatenate(Op):
 
 @dataclass(frozen=True, eq=False)
 class Pad(Op):
-    widths: tuple[tuple[int, int], ...]  # before and after each axis
+    widths: tuple[tuple[Size, Size], ...]  # before and after each axis
     value: np.generic
+    sized = ("widths",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +124,7 @@ class Pool(Op):
 
     kind: Literal["sum", "max"]
     window: Window  # with explicit padding
+    sized = ("window",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +164,7 @@ class Convolution(Op):
     w_zero_point: np.ndarray  # 0-D or (N,)
     bias: np.ndarray | None
     output: Stage
+    sized = ("window",)
 
 
 @dataclass(frozen=True, eq=False)

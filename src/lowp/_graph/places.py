@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowp import _store
 from lowp._graph.sizes import Shape, Size, Symbolic, count, equal, is_one, is_zero, traced
 
 _TYPICAL_SYMBOL = 64
+_LEAST_SHARED_BYTES = 2**16
 
 
 def typical(size: Size) -> int:
     """For choices of speed, which must not follow the first shape that a graph happens to meet."""
-    if not isinstance(size, Symbolic):
-        return size
-    coefficient, symbols = size.monomial
-    return coefficient * _TYPICAL_SYMBOL ** len(symbols)
+    return size.trace.where_all_are(_TYPICAL_SYMBOL).value(size) if type(size) is Symbolic else size
 
 
 def long_axes(shape: Shape) -> list[int]:
@@ -50,8 +49,11 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> Place:
         distinct = values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
-        dense = np.broadcast_to(np.asarray(distinct, order="C"), values.shape)
-        return cls(Buffer(distinct.nbytes, dense), dense.shape, dense.strides, dense.dtype)
+        if not distinct.flags.c_contiguous:
+            is_large = distinct.nbytes >= _LEAST_SHARED_BYTES
+            distinct = _store.shared(distinct.copy, "in C order", distinct) if is_large else distinct.copy()
+        dense = np.broadcast_to(distinct, values.shape)
+        return cls(Buffer(distinct.nbytes, distinct), dense.shape, dense.strides, dense.dtype)
 
     @property
     def order(self) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from lowp._conv import conv2d
 from lowp._graph import ops
 from lowp._graph.block_reference import block_product
 from lowp._graph.primitives import CASTS, FLOAT32, PRIMITIVES, fma, maximum, minimum
-from lowp._graph.sizes import Bindings, resolve
+from lowp._graph.sizes import Bindings, resolve, value_of
 from lowp._matmul import matmul
 from lowp._spec.checks import limits
 from lowp._spec.stages import Accumulator, Dequantize
@@ -53,23 +54,25 @@ def run(outputs: Sequence[Tensor], feeds: Mapping[Tensor, np.ndarray], bindings:
 
 def evaluate(tensor: Tensor, inputs: Sequence[np.ndarray], bindings: Bindings) -> np.ndarray:
     """The value of `tensor`, given those of its inputs."""
+    op = tensor.op.with_sizes(partial(value_of, bindings=bindings))
     with np.errstate(all="ignore"):
-        result = _define(tensor.op, inputs, resolve(tensor.shape, bindings), tensor.dtype, bindings)
+        result = define(op, inputs, resolve(tensor.shape, bindings), tensor.dtype)
     return np.asarray(result).astype(tensor.dtype, copy=False)
 
 
-def _define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dtype: np.dtype, sizes: Bindings) -> Any:
+def define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """With fixed sizes. What only moves elements takes arrays of any dtype."""
     match op:
         case ops.Constant():
             return op.value
+        case ops.Count():
+            return op.start + np.arange(shape[0], dtype=dtype)
         case ops.Reshape():
             return inputs[0].reshape(shape)
         case ops.Transpose():
             return inputs[0].transpose(op.axes)
         case ops.Slice():
-            onward = tuple(
-                slice(start, None, step) for start, step in zip(resolve(op.starts, sizes), op.steps, strict=True)
-            )
+            onward = tuple(slice(start, None, step) for start, step in zip(op.starts, op.steps, strict=True))
             return inputs[0][onward][tuple(map(slice, shape))]
         case ops.Broadcast():
             return np.broadcast_to(inputs[0], shape)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp._graph import ops, reference
-from lowp._graph.collector import collector_paused
 from lowp._graph.fusion import Call, Fusion
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place, long_axes
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
-from lowp._graph.sizes import same
+from lowp._graph.sizes import form, is_zero, same
 from lowp._graph.tensor import Tensor, constant, labelled, select
 from lowp._spec.stages import Accumulator, Dequantize
 
@@ -31,7 +30,11 @@ def _without_pad(tensor: Tensor, op: ops.Convolution | ops.Pool) -> Tensor:
     """The window's own padding can stand for a Pad of what adds nothing to its result."""
     x, *others = tensor.inputs
     pad = _uncoded(x).op
-    if not isinstance(pad, ops.Pad) or any(pad.widths[0] + pad.widths[3]) or op.window.padding is None:
+    if (
+        not isinstance(pad, ops.Pad)
+        or not all(map(is_zero, pad.widths[0] + pad.widths[3]))
+        or op.window.padding is None
+    ):
         return tensor
     nothing = others[1].value if isinstance(op, ops.Convolution) else reference.neutral(op.kind, x.dtype)
     if nothing is None or pad.value != nothing or x.dtype == FLOAT32:
@@ -145,25 +148,38 @@ def _channel_parts(tensors: Sequence[Tensor], simpler: Mapping[Tensor, Tensor]) 
     return parts
 
 
-def _room_of_part(room: Place, whole: Tensor, number: int) -> Place:
+def _rooms_of_parts(room: Place, whole: Tensor) -> list[Place]:
     assert isinstance(whole.op, ops.Concatenate)
-    # The guards of the whole's size have pinned any symbols that do not add up.
-    start = sum(part.shape[whole.op.axis] for part in whole.inputs[:number])
-    starts = tuple(start if axis == whole.op.axis else 0 for axis in range(whole.ndim))
-    return room.sliced(starts, whole.inputs[number].shape)
+    axis, rooms, start = whole.op.axis, [], 0
+    for part in whole.inputs:
+        rooms.append(room.sliced(tuple(start if each == axis else 0 for each in range(whole.ndim)), part.shape))
+        start += part.shape[axis]
+    return rooms
+
+
+class _Joining(NamedTuple):
+    """A concatenation's memory."""
+
+    whole: Place
+    parts: list[Place]
+    written: set[int]
+
+    @classmethod
+    def of(cls, room: Place, tensor: Tensor) -> _Joining:
+        return cls(room, _rooms_of_parts(room, tensor), set())
 
 
 class Schedule:
     """`inputs` and `results` are each the whole of a buffer of its own, in C order."""
 
-    @collector_paused()
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._fusion = fusion = Fusion()
         self.inputs = [Place.new(tensor.shape, tensor.dtype) for tensor in inputs]
         fusion.places.update(zip(inputs, self.inputs, strict=True))
         tensors, simpler = _in_order(outputs)
         self._orders, self._parts = _wanted_orders(tensors), _channel_parts(tensors, simpler)
-        self._begun: dict[Tensor, tuple[Place, set[int]]] = {}  # concatenations, and the parts already in them
+        self._begun: dict[Tensor, _Joining] = {}
+        self._counts: dict[tuple[object, ...], Place] = {}
         for tensor in tensors:
             if tensor in simpler and simpler[tensor] in fusion.fused:
                 fusion.fused[tensor] = fusion.fused[simpler[tensor]]
@@ -173,7 +189,7 @@ class Schedule:
                 self._add(tensor)
         taken = {place.buffer for place in self.inputs}
         self.results = [self._result(tensor, taken) for tensor in outputs]
-        self.steps: list[Loop | Call] = fusion.steps
+        self.steps: list[Loop | Call] = fusion.finish()
 
     def _result(self, tensor: Tensor, taken: set[Buffer]) -> Place:
         place = self._fusion.place(tensor)
@@ -202,10 +218,16 @@ class Schedule:
                 fusion.places[tensor] = self._pad(tensor, op)
             case ops.Input():
                 raise ValueError(f"the outputs depend on {op.name!r}, which is not among the inputs")
+            case ops.Count():
+                key = form((op.start, *tensor.shape))
+                fusion.places[tensor] = self._counts[key] = self._counts.get(key) or self._call(tensor)
             case _:
-                call = Call(tensor, self._operands(tensor), self._room_for_result(tensor))
-                fusion.steps.append(call)
-                fusion.places[tensor] = call.result
+                fusion.places[tensor] = self._call(tensor)
+
+    def _call(self, tensor: Tensor) -> Place:
+        call = Call(tensor, self._operands(tensor), self._room_for_result(tensor))
+        self._fusion.steps.append(call)
+        return call.result
 
     def _view(self, tensor: Tensor, source: Place) -> Place:
         match op := tensor.op:
@@ -235,16 +257,17 @@ class Schedule:
             order = self._orders.get(tensor) if isinstance(tensor.op, ops.MatMul | ops.Product) else None
             return Place.new(tensor.shape, tensor.dtype, order)
         whole, number, axes = self._parts[tensor]
-        room, written = self._begun.setdefault(whole, (Place.new(whole.shape, whole.dtype, axes), set()))
-        written.add(number)
-        return _room_of_part(room, whole, number).transposed(axes)
+        if whole not in self._begun:
+            self._begun[whole] = _Joining.of(Place.new(whole.shape, whole.dtype, axes), whole)
+        self._begun[whole].written.add(number)
+        return self._begun[whole].parts[number].transposed(axes)
 
     def _concatenate(self, tensor: Tensor) -> Place:
-        room, written = self._begun.get(tensor) or (self._room_like(tensor, tensor.inputs[0]), set())
+        joining = self._begun.get(tensor) or _Joining.of(self._room_like(tensor, tensor.inputs[0]), tensor)
         for number, part in enumerate(tensor.inputs):
-            if number not in written:
-                self._fusion.write(part, _room_of_part(room, tensor, number), tensor.label)
-        return room
+            if number not in joining.written:
+                self._fusion.write(part, joining.parts[number], tensor.label)
+        return joining.whole
 
     def _pad(self, tensor: Tensor, op: ops.Pad) -> Place:
         (x,) = tensor.inputs
@@ -263,10 +286,17 @@ class Schedule:
             return (rows if rows.is_contiguous_along(1) else self._fusion.copy(rows, None, tensor.label),)
         if isinstance(op, ops.Product):
             a, b, zero_point, *factor = tensor.inputs
-            late_b = None if b.value is not None and b.ndim == 2 else place(b)
+            late_b = None if b.value is not None and b.ndim == 2 else self._over_batch(b, tensor)
             scalars = [place(zero_point) if zero_point.value is None else None, *map(place, factor)]
-            return place(a), late_b, *(scalar and scalar.broadcast((1, 1)) for scalar in scalars)
+            return self._over_batch(a, tensor), late_b, *(scalar and scalar.broadcast((1, 1)) for scalar in scalars)
+        if isinstance(op, ops.MatMul):
+            return tuple(self._over_batch(operand, tensor) for operand in tensor.inputs)
         return tuple(map(place, tensor.inputs))
+
+    def _over_batch(self, operand: Tensor, product: Tensor) -> Place:
+        """A symbolic size may be one that broadcasts, which only its stride can then show."""
+        batch = product.shape[-operand.ndim : -2]
+        return self._fusion.place(operand).broadcast((*batch, *operand.shape[-2:]))
 
 
 def _is_look_up(data: Tensor, indices: Tensor) -> bool:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 import reprlib
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._graph.model import Model, Step
-from lowp._spec.checks import as_array, printable
+from lowp._cpu import models as cpu
+from lowp._graph.model import Step
+from lowp._graph.runner import Request, Runner
+from lowp._spec.checks import as_array, check_integer, printable
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -51,36 +52,52 @@ class Explanation(list[Step]):
     __repr__ = __str__
 
 
-class BaseSession(ABC):
-    """`names` are all the tensors that can be asked for. `optional` inputs have defaults, and are not listed."""
+class Outline(NamedTuple):
+    """What a session says of its model. It is plain data, so the kernel cache keeps it."""
 
-    def __init__(
-        self,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
-        names: Collection[str],
-        lowp_nodes: Sequence[str],
-        optional: Sequence[Port] = (),
-    ) -> None:
-        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
-        self._ports = {port.name: port for port in (*inputs, *optional)}
-        self._output_names = tuple(port.name for port in outputs)
-        self._names, self._lowp_nodes = names, tuple(lowp_nodes)
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    names: Collection[str]  # all the tensors that can be asked for
+    lowp_nodes: Sequence[str]
+    optional: Sequence[Port] = ()  # inputs that have defaults, and are not listed
+    warning: str | None = None
+
+    @classmethod
+    def cached(cls, digest: str, make: Callable[[], Outline]) -> Outline:
+        journal = cpu.Journal(("outline", digest))
+        for known in journal.read():
+            return known
+        journal.append(outline := make())
+        return outline
+
+
+def team_of(threads: Any) -> cpu.Team | None:
+    """For a session's argument."""
+    return None if threads is None else cpu.Team(0, check_integer("threads", threads, (1, cpu.MAX_THREADS)))
+
+
+class _Shortcut(NamedTuple):
+    """A plan that did all of the last run. Its builtin declines any array unlike those that were checked then."""
+
+    names: list[str] | None
+    feeds: tuple[str, ...]
+    call: Callable[..., Any]
+    bound: cpu.BoundPlan
+
+
+class BaseSession:
+    def __init__(self, outline: Outline, runner: Runner) -> None:
+        self._inputs, self._outputs = tuple(outline.inputs), tuple(outline.outputs)
+        self._ports = {port.name: port for port in (*outline.inputs, *outline.optional)}
+        self._optional = frozenset(port.name for port in outline.optional)
+        self._output_names = tuple(port.name for port in outline.outputs)
+        self._names, self._lowp_nodes, self._runner = outline.names, tuple(outline.lowp_nodes), runner
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
-        self._variables: dict[str, np.ndarray] = {}  # those that have left their first values
-        self._shortcut: tuple[Model, Sequence[str]] | None = None
+        self._shortcut: _Shortcut | None = None
 
-    @abstractmethod
-    def _run(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Any]:
-        """Both arguments are checked, except that an input may be missing: see `_require`."""
-
-    @abstractmethod
-    def _explain(self, names: tuple[str, ...], feeds: dict[str, Any]) -> list[Step]:
-        """The steps of that `_run`."""
-
-    @abstractmethod
-    def _whole_model(self, feeds: dict[str, Any]) -> tuple[Model, Sequence[str]] | None:
-        """The model that has just computed all outputs from `feeds`, if one did, and the names of its inputs."""
+    def reset(self) -> None:
+        """Gives a stateful model's variables their first values again."""
+        self._runner.state = {}
 
     @property
     def lowp_nodes(self) -> list[str]:
@@ -95,10 +112,6 @@ class BaseSession(ABC):
         """The outputs, with the same fields as the inputs."""
         return list(map(_private_copy, self._outputs))
 
-    def reset(self) -> None:
-        """Gives a stateful model's variables their first values again."""
-        self._variables = {}
-
     def run(
         self,
         names: Sequence[str] | None = None,
@@ -111,28 +124,35 @@ class BaseSession(ABC):
 
         `output_names` and `input_feed` are onnxruntime's words for the same two arguments.
         """
-        shortcut = self._shortcut
-        if shortcut and type(feeds) is dict and names is None and output_names is None and input_feed is None:
-            model, keys = shortcut
-            try:  # the builtin declines any array unlike those that were checked before
-                if len(feeds) == len(keys) and (result := model.latest(None, *map(feeds.get, keys))) is not None:
-                    return [result]
-            except (IndexError, OverflowError):
-                pass  # the longer way says where
         if output_names is not None:
             names = _only("names", names, "output_names", output_names)
         if input_feed is not None:
             feeds = _only("feeds", feeds, "input_feed", input_feed)
-        wanted, checked = self._output_names if names is None else self._check_names(names), self._check_feeds(feeds)
-        results = self._run(wanted, checked)
-        if names is None and len(wanted) == 1:
-            whole = self._whole_model(checked)
-            self._shortcut = whole if whole and checked.keys() == set(whole[1]) else None
+        if (shortcut := self._shortcut) and type(feeds) is dict:
+            wanted, keys, call, bound = shortcut
+            if len(feeds) == len(keys) and (names is wanted or (type(names) is list and names == wanted)):
+                results = call(*map(feeds.get, keys))
+                if type(results) is list:
+                    return results
+                if results is not None:
+                    raise bound.error(results)
+        request, checked = self._request(names, feeds)
+        results = self._runner.run(request, checked)
+        if (whole := self._runner.whole) and whole[0] == request and checked.keys() == set(whole[1].inputs):
+            given = None if names is None else list(request.wanted)
+            self._shortcut = _Shortcut(given, whole[1].inputs, whole[2].call, whole[2])
         return results
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """Runs the model, and gives each step's operators, kernel and time, and whether it is native."""
-        return Explanation(self._explain(self._output_names, self._check_feeds(feeds)))
+        steps = Explanation()
+        self._runner.run(*self._request(None, feeds), steps)
+        return steps
+
+    def _request(self, names: Any, feeds: Any) -> tuple[Request, dict[str, Any]]:
+        """With the checked feeds. Some may be missing, since only a format knows which the wanted tensors need."""
+        wanted, checked = self._output_names if names is None else self._check_names(names), self._check_feeds(feeds)
+        return Request(wanted, self._optional.intersection(checked)), checked
 
     def _check_names(self, names: Any) -> tuple[str, ...]:
         outputs = list(self._output_names)
@@ -156,19 +176,19 @@ class BaseSession(ABC):
                 needed = self._input_names()
                 raise ValueError(f"feeds has {name!r}, which is not an input of the model; it needs {needed}")
             checked[name] = _check_feed(self._ports[name], value)
+            if name in self._fixed and (found := checked.pop(name).tolist()) != (shape := self._fixed[name]):
+                raise ValueError(
+                    f"feeds[{name!r}] must be the output shape that the file declares, {shape}, not {found}"
+                )
         return checked
 
     def _input_names(self) -> list[str]:
         return [port.name for port in self._inputs]
 
-    @staticmethod
-    def _require(needed: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
-        """The feeds called `needed`. Only a format knows which inputs the wanted tensors depend on."""
-        try:
-            return [feeds[name] for name in needed]
-        except KeyError:
-            missing = [name for name in needed if name not in feeds]
-            raise ValueError(f"feeds lacks {missing}; the model needs {list(needed)}") from None
+
+def require(needed: Sequence[str], feeds: Mapping[str, Any]) -> None:
+    if missing := [name for name in needed if name not in feeds]:
+        raise ValueError(f"feeds lacks {missing}; the model needs {list(needed)}")
 
 
 def _private_copy(port: Port) -> Port:

@@ -15,7 +15,12 @@ from lowp._graph.primitives import BOOL, DTYPES, PRIMITIVES
 from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, count, is_fixed
 from lowp._spec.checks import check_dtype
 
-_MAX_GROWN_CONSTANT = 2**24  # elements; a small file must not make loading fill memory
+# A small file must not make loading fill memory or take long. What is not folded is computed by each run.
+MAX_GROWN_CONSTANT = 2**22  # elements, unless its inputs have as many
+MAX_FOLDED_BYTES = 2**27  # in one translation, plus the next for each byte of the model's weights
+FOLDED_PER_STORED_BYTE = 32
+_ALWAYS_FOLDED_BYTES = 4096  # such as shapes, which translators must know
+_MOST_FOLDED_PRODUCTS = 2**18  # of floats, which NumPy takes one by one
 _MAPS = {primitive: ops.Map(primitive) for primitive in PRIMITIVES}
 
 
@@ -45,6 +50,19 @@ def labelled(*sources: Source) -> Iterator[None]:
         yield
     finally:
         _label.reset(token)
+
+
+_allowance: ContextVar[list[int] | None] = ContextVar("allowance", default=None)
+
+
+@contextmanager
+def folding_allowance(stored_bytes: int) -> Iterator[None]:
+    """Bounds the sum of the constants that are folded inside."""
+    token = _allowance.set([MAX_FOLDED_BYTES + FOLDED_PER_STORED_BYTE * stored_bytes])
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
 
 
 def _operator(primitive: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -117,18 +135,38 @@ class Tensor:
 
 
 def make(op: ops.Op, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype, coding: Coding | None = None) -> Tensor:
-    """A tensor, which is a constant if its inputs all are, unless it involves a symbol or is huge."""
-    tensor = Tensor(op, tuple(inputs), shape, dtype, coding, _label.get())
-    values = []
+    return folded(Tensor(op, tuple(inputs), shape, dtype, coding, _label.get()))
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """A constant if its inputs all are, unless it involves a symbol or is too costly. Or else `tensor` itself."""
+    op, values = tensor.op, []
     for source in tensor.inputs:
         if not isinstance(source.op, ops.Constant):
             return tensor
         values.append(source.op.value)
-    if not values or not is_fixed((*shape, *getattr(op, "starts", ()))):
+    if not (values or isinstance(op, ops.Count)) or not is_fixed((*tensor.shape, *op.sizes)):
         return tensor
-    if count(shape) > max(_MAX_GROWN_CONSTANT, sum(count(source.shape) for source in set(tensor.inputs))):
+    if not _is_worth_folding(tensor, values):
         return tensor
-    return Tensor(ops.Constant(reference.evaluate(tensor, values, {})), (), shape, dtype, coding, tensor.label)
+    value = reference.evaluate(tensor, values, {})
+    return Tensor(ops.Constant(value), (), tensor.shape, tensor.dtype, tensor.coding, tensor.label)
+
+
+def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
+    size, op = count(tensor.shape), tensor.op
+    if isinstance(op, ops.MatMul) and size * values[0].shape[-1] > _MOST_FOLDED_PRODUCTS:
+        return False
+    takes_no_memory = isinstance(op, ops.Transpose | ops.Slice) or (
+        isinstance(op, ops.Reshape) and values[0].flags.c_contiguous
+    )
+    if takes_no_memory or size * tensor.dtype.itemsize <= _ALWAYS_FOLDED_BYTES:
+        return True
+    if size > max(MAX_GROWN_CONSTANT, sum(count(source.shape) for source in set(tensor.inputs))):
+        return False
+    if (left := _allowance.get()) is not None:
+        left[0] -= size * tensor.dtype.itemsize
+    return left is None or left[0] >= 0
 
 
 def placeholder(name: str, shape: Iterable[Any], dtype: Any, coding: Coding | None = None) -> Tensor:

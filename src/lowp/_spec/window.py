@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._spec.checks import INT32, check_choice, check_integer, check_integers
+from lowp._spec.symbols import Symbolic, is_zero, larger
 
 Pair = tuple[int, int]
 _PADDING_FORMS = 'an integer, (h, w), ((top, bottom), (left, right)), "valid" or "same"'
@@ -27,11 +28,12 @@ class Window(NamedTuple):
     def padding_for(self, axis: int, length: int) -> Pair:
         if self.padding:
             return self.padding[axis]
-        total = max(self.extent(axis, -(-length // self.stride[axis])) - length, 0)
+        total = larger(self.extent(axis, 1) - 1 - (length - 1) % self.stride[axis], 0)
         return total // 2, total - total // 2
 
     def pads(self, height: int, width: int) -> bool:
-        return any((*self.padding_for(0, height), *self.padding_for(1, width)))
+        """Whether it may, where the sizes are symbolic."""
+        return not all(map(is_zero, (*self.padding_for(0, height), *self.padding_for(1, width))))
 
     def transposed(self) -> Window:
         return Window(self.size[::-1], self.stride[::-1], self.dilation[::-1], self.padding and self.padding[::-1])
@@ -59,6 +61,8 @@ def _check_padding(padding: Any) -> tuple[Pair, Pair] | None:
     if isinstance(padding, str):
         check_choice("padding", padding, ("valid", "same"))
         return None if padding == "same" else ((0, 0), (0, 0))
+    if type(padding) is tuple and any(type(pair) is tuple and Symbolic in map(type, pair) for pair in padding):
+        return padding  # lowp's own, from a model's sizes
     values = check_integers("padding", padding, (0, INT32[1])).values
     if values.shape not in ((), (1,), (2,), (2, 2)):
         reason = "; libraries order a flat four differently" if values.shape == (4,) else ""

@@ -31,6 +31,10 @@ class LayerFinder:
 
     def __init__(self, graph: Graph, constants: Mapping[str, Any]) -> None:
         self._graph, self._constants = graph, constants
+        self._with_one_scale: set[str] = set()
+        for node in graph.ordered_nodes:
+            if self._gives_one_scale(node):
+                self._with_one_scale.update(node.outputs)
 
     def runs_on_lowp(self, node: Node) -> bool:
         if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedGemm"):
@@ -40,15 +44,15 @@ class LayerFinder:
         return self._has_one_scale(node.input(0)) and self._are_weights(node, node.input(1))
 
     def _has_one_scale(self, name: str) -> bool:
-        if name in self._constants:
-            return has_one_scale(self._constants[name])
-        node = self._graph.producers.get(name)
-        if node is None:
-            return False
+        return has_one_scale(self._constants[name]) if name in self._constants else name in self._with_one_scale
+
+    def _gives_one_scale(self, node: Node) -> bool:
         if node.kind == "Concat":
             sources = [self._graph.producers.get(part) for part in node.inputs]
+            if not all(map(self._has_one_scale, node.inputs)):
+                return False
             encodings = {self._encoding(source) if source else None for source in sources}
-            return len(encodings) == 1 and all(map(self._has_one_scale, node.inputs))
+            return len(encodings) == 1
         if self._keeps_codes(node):
             return self._has_one_scale(node.input(0))
         return self._dequantizes_8_bits(node) and self._shape(node.input(1)) in ((), (1,))
@@ -86,17 +90,18 @@ class LayerFinder:
 
     def _dtype(self, name: str) -> np.dtype:
         """Of codes or scales."""
-        declared = self._constants.get(name, self._graph.inputs.get(name))
-        node = self._graph.producers.get(name)
-        if declared is not None or node is None:
-            return np.dtype(getattr(declared, "dtype", None))
-        if node.kind == "DynamicQuantizeLinear":
-            return np.dtype(np.float32 if name == node.outputs[1] else np.uint8)
-        if node.kind in QUANTIZERS:
-            return self._dtype(node.input(2)) if node.input(2) else default_code_dtype(node)
-        if node.kind == "Cast":
-            return onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to"))
-        return self._dtype(node.input(0))
+        while True:
+            declared = self._constants.get(name, self._graph.inputs.get(name))
+            node = self._graph.producers.get(name)
+            if declared is not None or node is None:
+                return np.dtype(getattr(declared, "dtype", None))
+            if node.kind == "DynamicQuantizeLinear":
+                return np.dtype(np.float32 if name == node.outputs[1] else np.uint8)
+            if node.kind in QUANTIZERS and not node.input(2):
+                return default_code_dtype(node)
+            if node.kind == "Cast":
+                return onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to"))
+            name = node.input(2 if node.kind in QUANTIZERS else 0)
 
     def _shape(self, name: str) -> tuple[Any, ...] | None:
         declared = self._constants.get(name, self._graph.inputs.get(name))

@@ -1,8 +1,7 @@
-"""A graph that can run: its constants folded, and a plan for each list of tensors that has been asked for."""
+"""A graph that can run: its constants folded, and its nodes ready to be translated or run in NumPy."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from lowp._cache import Cache
+from lowp._cpu import Team
+from lowp._graph.runner import MAX_REQUESTS, Arrays, Request, Runner, Segment
+from lowp._graph.session import require
+from lowp._graph.tensor import Source, folding_allowance
+from lowp.onnx._crossing import Form
 from lowp.onnx._graph import Graph, needed_by
 from lowp.onnx._lowp_nodes import LayerFinder
 from lowp.onnx._node import Node, outer_names
@@ -18,27 +23,26 @@ from lowp.onnx._numpy.control import CONTROL
 from lowp.onnx._numpy.evaluator import Operator
 from lowp.onnx._numpy.operators import numpy_operator
 from lowp.onnx._patterns import simplified
-from lowp.onnx._plan import Plan
-from lowp.onnx._tracing import Task, fold
+from lowp.onnx._tracing import Task, Tracer, Work, fold
 from lowp.onnx._translate import TRANSLATORS
 from lowp.onnx._translate.values import Scope
 
-MAX_PLANS = 8
-
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._nodes = [simplified(graph, node) for node in graph.ordered_nodes]
+    """It is the `Format` of an ONNX graph. The bodies of its control nodes run on `team`."""
+
+    def __init__(self, graph: Graph, team: Team | None = None) -> None:
+        self.graph, self._team = graph, team
+        self.nodes = [simplified(graph, node) for node in graph.ordered_nodes]
         self._constants: dict[str, Any] = dict(graph.constants)
-        self._overridable = frozenset(graph.constants)
+        self._stored_bytes = sum(array.nbytes for array in graph.constants.values())
         self._operators: dict[Node, Operator] = {}
-        self._bodies: dict[Node, dict[str, Program]] = {}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._lock = threading.Lock()
-        with Scope().entered():
-            for node in self._nodes:
-                self._load(node)
+        self._bodies: dict[Node, dict[str, _Body]] = {}
+        self._work: Cache[Request, Work] = Cache(MAX_REQUESTS)
+        needed = set(needed_by([port.name for port in graph.outputs], self.nodes)[0])
+        with Scope().entered(), folding_allowance(self._stored_bytes):
+            for node in self.nodes:
+                self._load(node, node in needed)
 
     def lowp_nodes(self) -> Iterator[str]:
         finder = LayerFinder(self.graph, self._constants)
@@ -46,62 +50,95 @@ class Program:
             if finder.runs_on_lowp(node):
                 yield node.name
             for body in self._bodies.get(node, {}).values():
-                yield from body.lowp_nodes()
+                yield from body.program.lowp_nodes()
 
-    def plan(self, wanted: tuple[str, ...], feeds: Mapping[str, Any]) -> Plan:
-        key = wanted, self._overridable.intersection(feeds)
-        plan = self._plans.get(key)
-        if plan is None:
-            with self._lock:
-                plan = self._plans.get(key) or self._new_plan(*key)
-                self._plans = dict([*self._plans.items(), (key, plan)][-MAX_PLANS:])
-        return plan
+    def translate(self, task: Request | Task, arrays: Arrays) -> Segment:
+        request = task if isinstance(task, Request) else task.request
+        work = self._work.fetch(request, partial(self._find_work, request))
+        if isinstance(task, Request):
+            require(work.feeds, arrays)
+            # A feed that is wanted as it is counts as read, so that a run without it finds no leg.
+            live = [(name, len(work.readers.get(name, ())) + (name in task.wanted), Form()) for name in work.feeds]
+            task = Task(request, tuple(live), tuple(work.first))
+        with folding_allowance(self._stored_bytes):
+            return Tracer(self, work, task, arrays).segment()
 
-    def run_in_numpy(self, node: Node, inputs: list[Any]) -> dict[str, Any]:
+    def run_in_numpy(self, number: int, arrays: Arrays) -> Arrays:
+        node = self.nodes[number]
+        return self.evaluate(node, [arrays[name] if name else None for name in node.inputs])
+
+    def source(self, number: int) -> Source:
+        return self.nodes[number].source
+
+    def evaluate(self, node: Node, inputs: list[Any]) -> dict[str, Any]:
         with node.blamed(), np.errstate(all="ignore"):  # infinities are ordinary values in a model
             results = self._operator(node)(*inputs)
         named = zip(node.outputs, results, strict=False)
         return {name: np.asarray(y) if isinstance(y, np.generic) else y for name, y in named if name}
 
-    def _load(self, node: Node) -> None:
+    def _load(self, node: Node, is_needed: bool) -> None:
         if node.kind in CONTROL:
             self._bodies[node] = {name: self._body(node, proto) for name, proto in node.subgraphs.items()}
         elif node.kind not in TRANSLATORS:
             self._operator(node)  # refuses an unknown one now
-        if all(name in self._constants for name in node.inputs if name):
+        # A loop may never end, so it waits for a run.
+        if is_needed and node.kind != "Loop" and all(name in self._constants for name in node.inputs if name):
             with suppress(Exception):  # it comes again in a run that needs this node
                 self._constants.update(fold(self, node, [self._constants.get(name) for name in node.inputs]))
 
-    def _body(self, node: Node, proto: onnx.GraphProto) -> Program:
+    def _body(self, node: Node, proto: onnx.GraphProto) -> _Body:
         outer = {name: self._constants.get(name) for name in outer_names(proto, node.opsets)}
         constants = {name: value for name, value in outer.items() if isinstance(value, np.ndarray)}
-        return Program(Graph(proto, node.opsets, constants, outer))
+        return _Body(Program(Graph(proto, node.opsets, constants, outer), self._team), self._team)
 
     def _operator(self, node: Node) -> Operator:
         if node not in self._operators:
-            self._operators[node] = partial(self._control, node) if node.kind in CONTROL else numpy_operator(node)
+            is_control = node.kind in CONTROL
+            self._operators[node] = partial(_control, node, self._bodies[node]) if is_control else numpy_operator(node)
         return self._operators[node]
 
-    def _control(self, node: Node, *inputs: Any) -> Sequence[Any]:
-        own = len(inputs) - len(node.captured)
-        outer = dict(zip(node.captured, inputs[own:], strict=True))
-        bodies = {name: partial(body._run_as_body, outer) for name, body in self._bodies[node].items()}
-        return CONTROL[node.kind](node, bodies, *inputs[:own])
-
-    def _run_as_body(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
-        graph = self.graph
-        # An outer constant is fed only if a feed has overridden it.
-        feeds = {name: outer[name] for name in graph.outer if outer[name] is not graph.constants.get(name, ())}
-        feeds.update(zip(graph.inputs, inputs, strict=False))
-        plan = self.plan(tuple(port.name for port in graph.outputs), feeds)
-        return plan.run([feeds[name] for name in plan.inputs])
-
-    def _new_plan(self, wanted: tuple[str, ...], overridden: frozenset[str]) -> Plan:
-        stale = set(overridden)
-        for node in self._nodes if stale else ():
+    def _find_work(self, request: Request) -> Work:
+        stale = set(request.overridden)
+        for node in self.nodes if stale else ():
             if not stale.isdisjoint(node.inputs):
                 stale.update(filter(None, node.outputs))
         constants = {name: value for name, value in self._constants.items() if name not in stale}
-        nodes, fed = needed_by(wanted, self._nodes, constants)
-        inputs = [name for name in (*self.graph.inputs, *self.graph.outer) if name in fed]
-        return Plan(self, Task(nodes, wanted, constants), inputs)
+        nodes, fed = needed_by(request.wanted, self.nodes, constants)
+        needed, readers, first = set(nodes), dict[str, list[int]](), []
+        for number, node in enumerate(self.nodes):
+            if node in needed:
+                inputs = {name for name in node.inputs if name and name not in constants}
+                for name in inputs:
+                    readers.setdefault(name, []).append(number)
+                first += [number] if inputs <= fed else []
+        return Work(
+            constants, readers, [name for name in (*self.graph.inputs, *self.graph.outer) if name in fed], first
+        )
+
+
+class _Body:
+    """A subgraph of a control node."""
+
+    def __init__(self, program: Program, team: Team | None) -> None:
+        self.program, self._runner = program, Runner(program, team=team)
+        self._wanted = tuple(port.name for port in program.graph.outputs)
+
+    def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
+        graph = self.program.graph
+        # An outer constant is fed only if a feed has overridden it.
+        feeds = {name: outer[name] for name in graph.outer if not _is_same(outer[name], graph.constants.get(name))}
+        feeds.update(zip(graph.inputs, inputs, strict=False))
+        return self._runner.run(Request(self._wanted, frozenset(graph.constants.keys() & feeds.keys())), feeds)
+
+
+def _is_same(array: Any, constant: np.ndarray | None) -> bool:
+    """A plan from the cache has its own view of a constant."""
+    if constant is None or not isinstance(array, np.ndarray):
+        return False
+    return array is constant or array.__array_interface__ == constant.__array_interface__
+
+
+def _control(node: Node, bodies: Mapping[str, _Body], *inputs: Any) -> Sequence[Any]:
+    own = len(inputs) - len(node.captured)
+    outer = dict(zip(node.captured, inputs[own:], strict=True))
+    return CONTROL[node.kind](node, {name: partial(body.run, outer) for name, body in bodies.items()}, *inputs[:own])

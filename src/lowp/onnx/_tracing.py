@@ -1,71 +1,64 @@
-"""Translating as much of a model as can be, given the arrays at hand, into one graph."""
+"""Translating as much of a model as can be, given the arrays at hand, into one segment.
+
+The shapes that a NumPy node gives are known only once it has run, so what follows it waits for a later segment. Each
+segment visits only the nodes that become ready in it, so the time grows with the graph and not with its square.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+import heapq
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lowp._graph.collector import collector_paused
 from lowp._graph.model import Model
-from lowp._graph.primitives import DTYPES
-from lowp._graph.tensor import Tensor, placeholder
-from lowp.onnx._graph import Graph, needed_by
+from lowp._graph.runner import Route, Segment
+from lowp._graph.tensor import Tensor
+from lowp.onnx._crossing import Crossing, Form
+from lowp.onnx._graph import Graph
 from lowp.onnx._layout import with_channels_last
 from lowp.onnx._node import Node
 from lowp.onnx._translate import TRANSLATORS, translate
-from lowp.onnx._translate.values import Deferred, Light, NoGraphForm, NotYetKnown, Scope, known, tensor
+from lowp.onnx._translate.values import Deferred, Light, NoGraphForm, NotYetKnown, Scope
 
 
 class Program(Protocol):
     """What tracing needs of the graph that it works on."""
 
     graph: Graph
+    nodes: list[Node]
 
-    def run_in_numpy(self, node: Node, inputs: list[Any]) -> dict[str, Any]: ...
+    def evaluate(self, node: Node, inputs: list[Any]) -> dict[str, Any]: ...
+
+
+class Work(NamedTuple):
+    """All that one request needs. A node goes by its number."""
+
+    constants: Mapping[str, Any]
+    readers: Mapping[str, Sequence[int]]  # of each tensor that is not constant
+    feeds: list[str]
+    first: list[int]  # the nodes that read only feeds and constants
 
 
 class Task(NamedTuple):
     """What is left of a run."""
 
-    nodes: list[Node]  # in order
-    wanted: tuple[str, ...]
-    constants: Mapping[str, Any]
-    postponed: frozenset[Node] = frozenset()  # have waited once for a value, and will not again
-
-
-@dataclass
-class Segment:
-    """A native run, and then the nodes that can run in NumPy before anything else is translated."""
-
-    model: Model
-    inputs: list[str]
-    outputs: list[str]
-    pinned: dict[str, np.ndarray]  # it is right only for these values
-    constants: dict[str, Any]  # that the NumPy nodes read, or that are wanted
-    in_numpy: list[Node]
-    rest: Task
-    needs: list[str]  # the arrays that `rest` reads
-
-    def holds_for(self, arrays: Mapping[str, Any]) -> bool:
-        inputs = [arrays[name] for name in self.inputs]
-        return (
-            all(isinstance(x, np.ndarray) for x in inputs)
-            and self.model.accepts(*inputs)
-            and all(np.array_equal(arrays[name], value, equal_nan=True) for name, value in self.pinned.items())
-        )
+    request: Any
+    live: tuple[tuple[str, int, Form], ...]  # each tensor at hand, and how many nodes have yet to read it
+    ready: tuple[int, ...]
+    postponed: frozenset[int] = frozenset()  # have waited once for a value, and will not again
 
 
 def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
-    """The outputs of a node whose inputs are all constant."""
+    """The outputs of a node whose inputs are all constant. NoGraphForm means that it must wait for a run."""
     try:
         return _translated(program.graph, node, inputs)
     except NoGraphForm:
-        if node.is_random:
+        arrays = [_simplest(value.tensor) if isinstance(value, Deferred) else value for value in inputs]
+        if node.is_random or any(isinstance(value, Tensor) for value in arrays):  # which was too large to fold
             raise
-        return program.run_in_numpy(node, [_as_array(value) for value in inputs])
+        return program.evaluate(node, arrays)
 
 
 def _translated(graph: Graph, node: Node, inputs: list[Any]) -> dict[str, Any]:
@@ -84,100 +77,105 @@ def _simplest(value: Tensor) -> Tensor | np.ndarray:
     return value if value.value is None else value.value
 
 
-def _as_array(constant: Any) -> Any:
-    """A constant is still a tensor if it was too large to fold."""
-    return known(constant) if isinstance(constant, Tensor | Deferred) else constant
-
-
 class Tracer:
-    """Makes one segment. `symbols` names the sizes of an array that may vary, and has None for the others."""
+    """Makes one segment."""
 
-    def __init__(
-        self, program: Program, task: Task, arrays: Mapping[str, Any], symbols: Callable[[str], list[str | None]]
-    ) -> None:
-        self._program, self._task, self._arrays, self._symbols = program, task, arrays, symbols
-        self._scope = Scope()
-        self._values: dict[str, Any] = {"": None, **task.constants}
-        self._constant_names = set(self._values)
-        self._placeholders: dict[str, Tensor] = {}
-        self._in_numpy: list[Node] = []
+    def __init__(self, program: Program, work: Work, task: Task, arrays: Mapping[str, Any]) -> None:
+        self._program, self._work, self._task, self._scope = program, work, task, Scope()
+        self._wanted = dict.fromkeys(task.request.wanted)
+        self._crossing = Crossing(program.graph, self._scope, arrays, {name: form for name, _, form in task.live})
+        self._unread = {name: readers for name, readers, _ in task.live}
+        self._values: dict[str, Any] = {"": None}  # those that this segment makes
+        self._ready, self._waiting = sorted(task.ready), list[int]()
+        self._missing: dict[int, int] = {}  # how many of its inputs a node still lacks
         self._postponed = set(task.postponed)
+        self._in_numpy: list[int] = []
         self._from_numpy: set[str] = set()  # after this segment's native run
-        self._from_later: set[str] = set()
 
     def segment(self) -> Segment:
-        with collector_paused(), self._scope.entered():
-            for node in self._task.nodes:
-                self._visit(node)
+        with self._scope.entered():
+            while self._ready:
+                self._visit(heapq.heappop(self._ready))
             return self._finish()
 
-    def _visit(self, node: Node) -> None:
-        is_next = self._from_later.isdisjoint(node.inputs)
-        if is_next and self._from_numpy.isdisjoint(node.inputs):
+    def _visit(self, number: int) -> None:
+        node = self._program.nodes[number]
+        must_wait = node.kind in TRANSLATORS
+        if self._from_numpy.isdisjoint(node.inputs):
             try:
-                return self._translate(node)
+                self._values.update(self._translate(node))
+                return self._pass(node)
             except NoGraphForm:
-                pass
+                must_wait = False
             except NotYetKnown:
-                is_next = node in self._task.postponed
-                self._postponed.add(node)
-        elif node.kind in TRANSLATORS:
-            is_next = False
-        if is_next:
-            self._in_numpy.append(node)
-        (self._from_numpy if is_next else self._from_later).update(filter(None, node.outputs))
-        return None
+                must_wait = number not in self._task.postponed
+                self._postponed.add(number)
+        if must_wait:
+            return self._waiting.append(number)
+        self._in_numpy.append(number)
+        self._from_numpy.update(filter(None, node.outputs))
+        return self._pass(node)
 
-    def _translate(self, node: Node) -> None:
-        if self._constant_names.issuperset(node.inputs):
-            outputs = fold(self._program, node, [self._values[name] for name in node.inputs])
-            self._constant_names.update(outputs)
-        elif node.kind in TRANSLATORS:
-            outputs = _translated(self._program.graph, node, [self._value(name) for name in node.inputs])
-            self._constant_names.update(name for name, value in outputs.items() if isinstance(value, np.ndarray))
-        else:
+    def _translate(self, node: Node) -> dict[str, Any]:
+        if all(map(self._is_constant, node.inputs)):
+            return fold(self._program, node, list(map(self._value, node.inputs)))
+        if node.kind not in TRANSLATORS:
             raise NoGraphForm
-        self._values.update(outputs)
+        return _translated(self._program.graph, node, list(map(self._value, node.inputs)))
+
+    def _is_constant(self, name: str) -> bool:
+        if name in self._values:
+            return not isinstance(self._values[name], Tensor | Deferred)
+        return name in self._work.constants or self._crossing.is_constant(name)
 
     def _value(self, name: str) -> Any:
-        if name not in self._values:
-            array = self._arrays[name]
-            if not isinstance(array, np.ndarray) or array.dtype not in DTYPES:
-                raise NoGraphForm
-            trace, named = self._scope.trace, zip(self._symbols(name), array.shape, strict=True)
-            shape = [size if symbol is None else trace.symbol(symbol, size) for symbol, size in named]
-            self._values[name] = self._placeholders[name] = source = placeholder(name, shape, array.dtype)
-            self._scope.fed[source] = array
-        return self._values[name]
+        if name in self._values:
+            return self._values[name]
+        return self._work.constants[name] if name in self._work.constants else self._crossing.arriving(name)
+
+    def _pass(self, node: Node) -> None:
+        """Notes that a node has read its inputs, and finds those that its outputs make ready."""
+        for name in self._unread.keys() & node.inputs:
+            self._unread[name] -= 1
+        for name in filter(None, node.outputs):
+            readers = self._work.readers.get(name, ())
+            self._unread[name] = len(readers)
+            for reader in readers:
+                if reader in self._missing:
+                    self._missing[reader] -= 1
+                else:
+                    inputs = set(self._program.nodes[reader].inputs)
+                    self._missing[reader] = sum(x in self._work.readers and x not in self._unread for x in inputs)
+                if not self._missing[reader]:
+                    heapq.heappush(self._ready, reader)
 
     def _finish(self) -> Segment:
-        task, values = self._task, self._values
-        wanted_later = tuple(name for name in task.wanted if name in self._from_later)
-        constants = {name: values[name] for name in self._constant_names}
-        # Sizes and dequantized codes are made again in later segments, whose nodes can then see through them.
-        done = {name for name, value in values.items() if not isinstance(value, Light)} | self._from_numpy
-        candidates = [node for node in task.nodes if not done.issuperset(node.outputs)]
-        nodes, needs = needed_by(wanted_later, candidates, self._constant_names)
-        read = [name for node in self._in_numpy for name in node.inputs]
-        results = self._results(dict.fromkeys([*task.wanted, *read, *sorted(needs)]))
-        outputs = {name: value for name, value in results.items() if isinstance(value, Tensor)}
-        pinned = self._scope.pinned
-        return Segment(
-            Model(list(self._placeholders.values()), with_channels_last(list(outputs.values())), self._scope.trace),
-            inputs=list(self._placeholders),
-            outputs=list(outputs),
-            pinned={name: pinned[source] for name, source in self._placeholders.items() if source in pinned},
-            constants={name: value for name, value in results.items() if name not in outputs},
-            in_numpy=self._in_numpy,
-            rest=Task(nodes, wanted_later, constants, frozenset(self._postponed)),
-            needs=sorted(needs),
+        crossing, task = self._crossing, self._task
+        at_hand = [name for name in self._wanted if name in self._unread or not self._waiting]
+        read_in_numpy = [name for number in self._in_numpy for name in self._program.nodes[number].inputs if name]
+        for name in dict.fromkeys([*at_hand, *read_in_numpy]):
+            if name in self._values or name in self._work.constants or crossing.is_in_parts(name):
+                crossing.send_whole(name, self._value(name))
+        rest, kept = None, list(at_hand)
+        if self._waiting:
+            live = []
+            for name, readers in self._unread.items():
+                if readers or name in self._wanted:
+                    form = crossing.send(name, self._values[name]) if readers and name in self._values else None
+                    live.append((name, readers, form or crossing.form_of(name)))
+                    kept += live[-1][2].names(name) if readers else []
+            waiting = tuple(sorted(self._waiting))
+            rest = Task(task.request, tuple(sorted(live)), waiting, frozenset(self._postponed.intersection(waiting)))
+        route = Route(
+            inputs=tuple(crossing.inputs),
+            outputs=tuple(crossing.outputs),
+            needs=frozenset(part for name, readers, form in task.live for part in form.names(name) if readers),
+            numbers=crossing.numbers(),
+            pinned=crossing.pinned(),
+            constants=crossing.constants,
+            in_numpy=tuple(self._in_numpy),
+            rest=rest,
+            kept=tuple(dict.fromkeys(kept)) if rest else (),
         )
-
-    def _results(self, names: Collection[str]) -> dict[str, Any]:
-        """Those of `names` that this segment's graph gives, as tensors or constants."""
-        results = {}
-        for name in names:
-            if name in self._values and name not in self._placeholders:
-                value = self._values[name]
-                results[name] = _simplest(tensor(value)) if isinstance(value, Deferred) else value
-        return results
+        outputs = with_channels_last(list(crossing.outputs.values()))
+        return Segment(route, Model(list(crossing.inputs.values()), outputs, self._scope.trace, crossing.symbols()))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowp._spec.checks import check_choice
+from lowp._spec.symbols import larger, smaller, where
 from lowp.onnx._node import Node
 
 
@@ -41,7 +42,7 @@ def window_axes(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list
 
 
 def _padded_to_same(axis: Axis, size: int, auto_pad: str) -> Axis:
-    total = max((size - 1) // axis.stride * axis.stride + axis.span - size, 0)
+    total = larger(axis.span - 1 - (size - 1) % axis.stride, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return axis._replace(before=before, after=total - before)
 
@@ -52,9 +53,8 @@ def with_ceil_mode(node: Node, axis: Axis, size: int) -> Axis:
         return axis
     slack = axis.before + size + axis.after - axis.span
     last_start = -(-slack // axis.stride) * axis.stride
-    if last_start >= axis.before + size:
-        last_start -= axis.stride
-    return axis._replace(after=max(last_start + axis.span - axis.before - size, 0))
+    last_start = where(last_start >= axis.before + size, last_start - axis.stride, last_start)
+    return axis._replace(after=larger(last_start + axis.span - axis.before - size, 0))
 
 
 def kept_parts(node: Node, axes: Sequence[Axis], sizes: Sequence[int]) -> list[slice]:
@@ -69,10 +69,10 @@ def _kept_part(node: Node, index: int, axis: Axis, size: int) -> slice:
     if shape := node.attribute("output_shape"):
         length = shape[index]
     elif auto_pad.startswith("SAME"):
-        length = min(size * axis.stride, full)
+        length = smaller(size * axis.stride, full)
     else:
         return slice(axis.before, full - axis.after)
-    total = max(full - length, 0)
+    total = larger(full - length, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return slice(before, before + length)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from lowp._cache import Cache
 from lowp._spec.checks import as_array, check_integer
 from lowp.tflite._file import Declared, File, check_shape, vector
 from lowp.tflite._session import Session
@@ -26,8 +27,9 @@ class Buffers:
         self, file: File, open_session: Callable[[File], Session], variables: dict[str, np.ndarray], keeps_all: bool
     ) -> None:
         self.file, self._variables = file, variables
-        self._sessions = lru_cache(_SESSIONS_KEPT)(partial(_session_for, file, open_session))
-        self._inner_shapes = lru_cache(1)(partial(_inner_shapes, file))
+        self._session_for = partial(_session_for, file, open_session)
+        self._sessions: Cache[_Shapes | None, Session] = Cache(_SESSIONS_KEPT)
+        self._inner_shapes: Cache[_Shapes, dict[str, tuple[int, ...]]] = Cache(1)
         self._declared_shapes = tuple(file.tensors[index].shape for index in file.inputs)
         self._shapes = dict(zip(file.inputs, self._declared_shapes, strict=True))
         self._session: Session | None = None  # until the tensors are allocated
@@ -64,11 +66,12 @@ class Buffers:
             return
         shapes = tuple(self._shapes.values())
         is_open = all(_fits(shape, self.file.signatures[index]) for index, shape in self._shapes.items())
+        key = None if is_open else shapes
         try:
-            session = self._sessions(None if is_open else shapes)
+            session = self._sessions.fetch(key, partial(self._session_for, key))
         except ValueError as error:
             raise RuntimeError(str(error)) from error
-        session._variables = self._variables
+        session._runner.state = self._variables
         self.reset_variable_tensors()
         for index, shape in self._shapes.items():
             if (declared := self.file.tensors[index]).dtype is not None:
@@ -135,7 +138,8 @@ class Buffers:
         # Some converters leave an output's shape out.
         if self._session is None or (declared.shape and shapes == self._declared_shapes):
             return declared.shape
-        return self._inner_shapes(shapes).get(declared.name, declared.shape)
+        inner = self._inner_shapes.fetch(shapes, partial(_inner_shapes, self.file, shapes))
+        return inner.get(declared.name, declared.shape)
 
     def details(self, index: int) -> dict[str, Any]:
         table, shape = self.file.tensor_table(index), np.array(self.shape(index), np.int32)

@@ -16,6 +16,7 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 from lowp._graph.tensor import Coding
+from lowp._spec.symbols import larger
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
@@ -82,7 +83,7 @@ class Operator(NamedTuple):
 
 def check_shape(name: str, shape: Sequence[Any]) -> None:
     # An empty tensor's other sizes count too: they size loops and tables.
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
+    if len(shape) > MAX_RANK or any(n < 0 for n in shape) or math.prod(larger(n, 1) for n in shape) > MAX_ELEMENTS:
         raise ValueError(
             f"{name} has the shape {reprlib.repr(tuple(shape))}, but a tensor may have at most "
             f"{MAX_RANK} axes and {MAX_ELEMENTS} elements, and no negative size"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lowp._cpu.models import MAX_THREADS
 from lowp._spec.checks import as_array, check_integer
 from lowp.tflite._buffers import Buffers
 from lowp.tflite._file import Signature, read
@@ -47,13 +48,14 @@ class Interpreter:
         if source is None or (model_path is not None and model_content is not None):
             raise ValueError("pass either model_path or model_content")
         if num_threads is not None:
-            check_integer("num_threads", num_threads, (1, 2**31 - 1))
+            num_threads = min(check_integer("num_threads", num_threads, (1, 2**31 - 1)), MAX_THREADS)
         try:
             self._file = read(source)
         except OSError as error:
             raise ValueError(f"model_path cannot be read: {error}") from error
         keeps_all = bool(others.get("experimental_preserve_all_tensors"))
-        self._new_buffers = partial(Buffers, open_session=Session._of, variables={}, keeps_all=keeps_all)
+        open_session = partial(Session._of, threads=num_threads)
+        self._new_buffers = partial(Buffers, open_session=open_session, variables={}, keeps_all=keeps_all)
         self._main = self._new_buffers(self._file)
         self._graphs = {0: self._main}
 

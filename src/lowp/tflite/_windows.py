@@ -26,8 +26,8 @@ def window_of(options: Any, size: Sequence[Any], dilation: tuple[int, int] = (1,
 def image_shape(x: Tensor) -> tuple[int, int, int, int]:
     if x.ndim != 4:
         raise ValueError(f"its input must be (batch, height, width, channels), not of shape {x.shape}")
-    batch, height, width, channels = map(int, x.shape)
-    return batch, height, width, channels
+    batch, height, width, channels = x.shape
+    return batch, height, width, int(channels)
 
 
 def geometry(window: Window, x: Tensor) -> dict[str, Any]:

@@ -1,35 +1,19 @@
-"""A convolution from floats to floats, as one native program for each shape."""
+"""A convolution from floats to floats, as one native plan for all sizes of image."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import numpy as np
 
-from lowp._cpu import models as cpu
-from lowp._graph import build, ops
+from lowp._cache import Cache
+from lowp._cpu import Team
+from lowp._graph import build
 from lowp._graph.functions import round_to_codes
-from lowp._graph.fusion import Call
-from lowp._graph.lowering import Lowering, _Operator
+from lowp._graph.model import Model
 from lowp._graph.primitives import FLOAT32, INT32, UINT8
-from lowp._graph.schedule import Schedule
+from lowp._graph.runner import MAX_SEGMENTS
+from lowp._graph.sizes import Trace
 from lowp._graph.tensor import Tensor, constant, maximum, minimum, placeholder, select
 from lowp._spec.window import Window
-
-_MOST_PROGRAMS = 64
-
-
-class _SharingFilters(Lowering):
-    """A graph is for one size of image, but all sizes can use the same packed filters."""
-
-    def __init__(self, schedule: Schedule, shared: list[_Operator]) -> None:
-        self._shared = shared
-        super().__init__(schedule)
-
-    def _convolution(self, call: Call, op: ops.Convolution) -> _Operator:
-        if not self._shared:
-            self._shared.append(super()._convolution(call, op))
-        return self._shared[0]
 
 
 def _quantize_each(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,20 +36,20 @@ class ImageConvolution:
     ) -> None:
         self._filters, self._scale, self._bias, self._window, self._groups = filters, scale, bias, window, groups
         self._filter_sums = filters.sum(axis=(1, 2, 3), dtype=np.int32)
-        self._shared: list[_Operator] = []
-        self._programs: dict[Hashable, cpu.Executable] = {}
+        self._models: Cache[int, Model] = Cache(MAX_SEGMENTS)
 
-    def run(self, images: np.ndarray, team: cpu.Team) -> np.ndarray:
-        images, key = np.ascontiguousarray(images, np.float32), (images.shape, team)
-        program = self._programs.get(key)
-        while program is None or (results := program.run([images])) is None:  # as after `set_num_threads`
-            source = placeholder("input", images.shape, FLOAT32)
-            if not len(images):
-                sizes = (self._window.outputs(axis, images.shape[1 + axis]) for axis in (0, 1))
-                return np.empty((0, *sizes, len(self._filters)), np.float32)
-            program = _SharingFilters(Schedule([source], [self._graph(source)]), self._shared).executable({}, team)
-            self._programs = dict([*self._programs.items(), (key, program)][-_MOST_PROGRAMS:])
-        return results[0]
+    def run(self, images: np.ndarray, team: Team) -> np.ndarray:
+        images = np.ascontiguousarray(images, np.float32)
+        if not len(images):
+            sizes = (self._window.outputs(axis, images.shape[1 + axis]) for axis in (0, 1))
+            return np.empty((0, *sizes, len(self._filters)), np.float32)
+        for model in self._models.newest:
+            if (results := model.try_run(team, images)) is not None:
+                return results[0]
+        trace = Trace()
+        open_sizes = map(trace.symbol, ("batch", "height", "width"), images.shape)
+        source = placeholder("input", (*open_sizes, images.shape[3]), FLOAT32)
+        return self._models.add(Model([source], [self._graph(source)], trace)).run(images, team=team)[0]
 
     def _graph(self, images: Tensor) -> Tensor:
         """Filters are packed for one zero point, here 0. Each image's own comes in by its padding, and after."""

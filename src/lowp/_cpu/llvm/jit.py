@@ -34,11 +34,18 @@ class Target(NamedTuple):
     tuning: str  # the CPU to schedule for; only the instruction set's own features are ever used
 
 
+class Compiled(NamedTuple):
+    """A module's machine code for this CPU."""
+
+    stored: bytes  # a line that names the functions for other modules, then the object file
+    features: tuple[str, ...]
+
+
 class Unit:
     """A loaded module: `unit["name"]` is a function's address. It is never freed, as threads may be inside it."""
 
-    def __init__(self, engine: Any, names: list[str]) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, names: list[str], compiled: Compiled) -> None:
+        self._engine, self.compiled = engine, compiled
         self._addresses: dict[str, int] = {name: engine.get_function_address(name) for name in names}
 
     def __getitem__(self, name: str) -> int:
@@ -48,6 +55,7 @@ class Unit:
 
 
 _units: dict[tuple[Generator, Subject, tuple[Hashable, ...]], Unit] = {}
+_linked: dict[Compiled, Unit] = {}
 _new_symbols: list[tuple[str, int]] = []
 
 # A child forked in the middle of a compile would inherit a lock that nobody can release.
@@ -64,7 +72,7 @@ def _native_target() -> Target:
     return Target(host.triple(), host.cpu_name())
 
 
-def _machine(subject: Subject, target: Target) -> Any:
+def _machine(subject: Subject | Compiled, target: Target) -> Any:
     features = ",".join(f"+{name}" for name in subject.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
 
@@ -107,16 +115,23 @@ def load(generator: Generator, subject: Subject, *variant: Hashable) -> Unit:
     return _units.get((generator, subject, variant)) or _load_once(generator, subject, variant)
 
 
+def compiled(generator: Generator, subject: Subject, *variant: Hashable) -> Compiled:
+    return load(generator, subject, *variant).compiled
+
+
+def link(code: Compiled) -> Unit:
+    return _linked.get(code) or _link(code)
+
+
 @exclusive
 def _load_once(generator: Generator, subject: Subject, variant: tuple[Hashable, ...]) -> Unit:
     identity = generator, subject, variant
     if identity not in _units:
-        _units[identity] = _link(_object_code(generator, subject, variant), subject)
+        _units[identity] = _link(Compiled(_object_code(generator, subject, variant), subject.features))
     return _units[identity]
 
 
 def _object_code(generator: Generator, subject: Subject, variant: tuple[Hashable, ...]) -> bytes:
-    """A line that names the functions for other modules, then the object file."""
     key = cache_key.key(generator, subject, variant)
     code = disk.read(key) if key else None
     if code is None:
@@ -131,17 +146,20 @@ def _object_code(generator: Generator, subject: Subject, variant: tuple[Hashable
     return code
 
 
-def _link(stored: bytes, subject: Subject) -> Unit:
-    names, _, code = stored.partition(b"\n")
+@exclusive
+def _link(module: Compiled) -> Unit:
+    if module in _linked:
+        return _linked[module]
+    names, _, code = module.stored.partition(b"\n")
     while _new_symbols:
         llvm.add_symbol(*_new_symbols.pop(0))
     # An engine owns its target machine, so no two may share one.
     blank = llvm.parse_assembly("")
-    engine = llvm.create_mcjit_compiler(blank, _machine(subject, _native_target()))
+    engine = llvm.create_mcjit_compiler(blank, _machine(module, _native_target()))
     engine.remove_module(blank)  # or it would be compiled, which takes longer than the rest of this
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    unit = Unit(engine, names.decode().split())
+    _linked[module] = unit = Unit(engine, names.decode().split(), module)
     engine.close = engine.detach  # so that not even interpreter exit frees the code
     return unit
 

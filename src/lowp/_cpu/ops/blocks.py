@@ -9,13 +9,14 @@ from lowp._cpu.llvm.ir import Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.program import Late
 from lowp._cpu.sizes import parts
+from lowp._spec.symbols import larger, smaller
 
 CYCLES_PER_THREAD = 3_000  # less work than this is not worth handing over
 CYCLES_PER_TASK = 10_000_000  # so that Ctrl-C is seen soon
 
 
 def threads_for(cycles: int, threads: int) -> int:
-    return max(1, min(threads, cycles // CYCLES_PER_THREAD))
+    return larger(1, smaller(threads, cycles // CYCLES_PER_THREAD))
 
 
 class Axis(Record):
@@ -71,7 +72,7 @@ class Blocks(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return max(1, min(self.most_threads, self.tasks))
+        return larger(1, smaller(self.most_threads, self.tasks))
 
     def grid(self, axis: type[Axis], axes: Sequence[Mapping[str, int]], late_m: Late | None = None) -> Grid:
         """An array that `axes` leave out does not move."""

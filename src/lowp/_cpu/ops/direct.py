@@ -8,7 +8,6 @@ window is one run of values, padded with zero weights to whole steps.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from lowp._cpu.ops.stage import StageKind
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task, Worker
 from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.symbols import is_one, larger, smaller, where
 from lowp._spec.window import Window
 
 # Tuned on Zen 5. A band stays in the level 1 cache, unless a larger one saves reading larger weights again.
@@ -69,6 +69,10 @@ class Direct(Record):
     down: Slide
     across: Slide
     channels: Integer  # in a group
+    block_pixels: Integer
+    block_width: Integer
+    run_taps: Integer
+    run_bytes: Integer
     line_stride: Integer
     held: Held
     weights: Pointer
@@ -105,12 +109,33 @@ def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: boo
     epilogue.report(function.worker)
 
 
+def _fill_tables(job: Direct, micro: RegisterTile) -> None:
+    code, tiles, down, across = job.pointer.code, job.tiles, job.down, job.across
+    pixel_bytes, entry = job.channels * micro.value_bytes, code.variable(tiles.places)
+
+    def append(value: Value) -> None:
+        entry.store(value.to(I32))
+        entry.set(entry + I32.size)
+
+    with code.loop(0, job.block_pixels // job.block_width) as line, code.loop(0, job.block_width) as pixel:
+        append(line * down.stride * job.line_stride + pixel * across.stride * pixel_bytes)
+    for _ in range(micro.height(1)):  # for the rows of a tile that are past the block's end
+        append(code.value(0))
+    entry.set(tiles.step_offsets)
+    with code.loop(0, down.taps) as row, code.loop(0, across.taps, job.run_taps) as column:
+        run = row * down.dilation * job.line_stride + column * across.dilation * pixel_bytes
+        with code.loop(0, job.run_bytes, micro.depth_step) as offset:
+            append(run + offset)
+
+
 def direct_driver(module: Module, micro: RegisterTile) -> None:
     """A block is whole lines, or part of one line."""
     task = DirectTask.define(module)
     code, job, out, down, across = task.code, task.job, task.job.tiles.out, task.job.down, task.job.across
     at = Position(job.grid, _Axis, task.index)
     group, key = at.offsets["group"], at.matrix * job.grid.m + at.row
+    with code.when(job.held.key < 0):
+        _fill_tables(job, micro)
     with code.when(job.held.key != key):
         job.held.key = key
         top, left = down.origin(at.offsets["line"] + at.row // across.outputs), across.origin(at.row % across.outputs)
@@ -145,7 +170,7 @@ class Form(NamedTuple):
     """Filters as this operator holds them: `groups` of `channels` in and `n` out, each `merged` of the user's."""
 
     micro: RegisterTile
-    window: Window
+    window: Window  # with no padding, which does not change the filters
     groups: int
     channels: int
     n: int
@@ -156,7 +181,7 @@ class Form(NamedTuple):
         """Groups too small to fill a strip are merged, with zero weights between them."""
         most = max((micro.most_columns or micro.strip_columns) // max(n, 1), 1)
         merged = max(count for count in range(1, most + 1) if groups % count == 0)
-        return cls(micro, window, groups // merged, channels * merged, n * merged, merged)
+        return cls(micro, window._replace(padding=None), groups // merged, channels * merged, n * merged, merged)
 
     @property
     def run_taps(self) -> int:
@@ -186,10 +211,11 @@ class Form(NamedTuple):
         images, height, width, _ = out_shape
         columns = round_up(self.n, self.micro.strip_columns)
         products = self.depth // self.micro.value_bytes * columns
-        per_pixel = products / self.micro.products_per_cycle + columns / _RESULTS_PER_CYCLE
+        pixels = height * width
+        computing = pixels * products // self.micro.products_per_cycle + pixels * columns // _RESULTS_PER_CYCLE
         copying = self.band_bytes(height, width) // _BYTES_COPIED_PER_CYCLE
         copying += self.window.extent(0, height) * _CYCLES_PER_LINE
-        return int(images * self.groups * (height * width * per_pixel + copying))
+        return images * self.groups * (computing + copying)
 
     def matrices(self, centred: np.ndarray) -> np.ndarray:
         """Bytes (groups, depth, n), from centred filters (out_channels, height, width, channels)."""
@@ -209,38 +235,41 @@ class Form(NamedTuple):
         return runs[..., : self.run_taps * self.channels].reshape(len(runs), *self.window.size, self.channels)
 
 
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The greatest count up to `limit` that fits, or 1."""
-    low, high = 1, max(limit, 1)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+def _most_outputs(window: Window, axis: int, pixels: int, limit: int) -> int:
+    """How many neighbouring outputs, from 1 to `limit`, span no more than these `pixels`."""
+    return larger(smaller((pixels - window.extent(axis, 1)) // window.stride[axis] + 1, limit), 1)
 
 
-def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], lines_adjoin: bool) -> Blocks:
+def _takes_whole_lines(form: Form, width: int) -> bool:
+    return bool((width > 0) & (width <= _MOST_BLOCK_PIXELS) & (form.band_bytes(1, width) <= _MOST_BAND_BYTES))
+
+
+def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], whole_lines: bool) -> Blocks:
     (images, height, width, _), micro, cycles = out_shape, form.micro, form.cycles(out_shape)
     threads = threads_for(cycles, machine.threads)
-    if lines_adjoin and 0 < width <= _MOST_BLOCK_PIXELS and form.band_bytes(1, width) <= _MOST_BAND_BYTES:
-        room = min(max(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
-        lines = _most(min(height, _MOST_BLOCK_PIXELS // width), lambda count: form.band_bytes(count, width) <= room)
+    if whole_lines:
+        room = smaller(larger(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
+        limit = smaller(height, _MOST_BLOCK_PIXELS // width)
+        lines = _most_outputs(form.window, 0, room // form.line_bytes(width), limit)
         matrices, m, most_rows, unit = images * form.groups, height * width, lines * width, width
     else:
         room = min(max(_LEAST_BAND_BYTES, 4 * form.band_bytes(1, 1)), _MOST_BAND_BYTES)
-        most_rows = _most(_MOST_BLOCK_PIXELS, lambda count: form.band_bytes(1, count) <= room)
+        column_bytes = form.window.extent(0, 1) * form.channels * micro.value_bytes
+        most_rows = _most_outputs(form.window, 1, room // column_bytes, _MOST_BLOCK_PIXELS)
         matrices, m, unit = images * height * form.groups, width, 1
-    sharing = parts(threads, max(matrices, 1))
-    by_columns = m < form.n and parts(form.n, micro.tile_columns) % sharing == 0
-    shares = 1 if by_columns or sharing == 1 else sharing * (_BLOCKS_PER_THREAD if m > 4 * form.n else 1)
+    sharing = parts(threads, larger(matrices, 1))
+    by_columns = (m < form.n) & (parts(form.n, micro.tile_columns) % sharing == 0)
+    shares = where(by_columns | (sharing == 1), 1, sharing * where(m > 4 * form.n, _BLOCKS_PER_THREAD, 1))
     rows = even_part(m, most_rows, unit, shares)
     most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (rows * form.depth)
-    columns = even_part(form.n, most_columns, micro.tile_columns, sharing if by_columns else 1)
+    columns = even_part(form.n, most_columns, micro.tile_columns, where(by_columns, sharing, 1))
     return Blocks(matrices, m, form.n, rows, columns, cycles, threads, unit, columns_outer=by_columns)
 
 
 def lower(
     form: Form,
     machine: Machine,
+    window: Window,
     weights: PackedWeights,
     epilogue: PackedColumnwise,
     x: Array,
@@ -249,32 +278,27 @@ def lower(
     out: Array,
 ) -> Dispatch:
     """`shift` is what the copy adds to bytes, and `zero` is what padded pixels hold before that."""
-    micro, window, (images, height, width, _) = form.micro, form.window, out.layout.shape
+    micro, (images, height, width, _) = form.micro, out.layout.shape
     pixels = walk((height, width), {"out": out.layout.row_strides[1:]})
-    blocks = _plan(form, machine, out.layout.shape, lines_adjoin=not pixels.axes)
-    whole_lines, (image_stride, line_stride, pixel_stride, _) = blocks.m == height * width, out.layout.strides
+    whole_lines = not pixels.axes and _takes_whole_lines(form, width)
+    blocks = _plan(form, machine, out.layout.shape, whole_lines)
+    image_stride, line_stride, pixel_stride, _ = out.layout.strides
     axes = [
         {"length": form.groups, "group": 1, "out": form.n * out.layout.column_stride},
         *([] if whole_lines else [{"length": height, "line": 1, "out": line_stride}]),
         {"length": images, "image": 1, "out": image_stride},
     ]
 
-    block_width, pixel_bytes = max(min(blocks.rows, width), 1), form.channels * micro.value_bytes
+    block_width = width if whole_lines else blocks.rows
     band_stride, tall = form.line_bytes(block_width), micro.height(1)
-    y, x_place = np.divmod(np.arange(blocks.rows), block_width)
-    places = np.zeros(blocks.rows + tall, np.int32)
-    places[: blocks.rows] = y * window.stride[0] * band_stride + x_place * window.stride[1] * pixel_bytes
-    run, offset = np.divmod(np.arange(0, form.depth, micro.depth_step), form.run_bytes)
-    down, across = np.divmod(run * form.run_taps, window.size[1])
-    step_offsets = down * window.dilation[0] * band_stride + across * window.dilation[1] * pixel_bytes + offset
 
     def panel(columns: int) -> Code:
         return Code(direct_panel, micro, (epilogue.stage.kind, epilogue.wide, parts(columns, micro.strip_columns)))
 
     tiles = Tiles(
-        band=Scratch(form.band_bytes(parts(blocks.rows, block_width), block_width) + micro.isa.vector_bytes),
-        places=Constant(places),
-        step_offsets=Constant(step_offsets.astype(np.int32)),
+        band=Scratch(form.band_bytes(blocks.rows // block_width, block_width) + micro.isa.vector_bytes),
+        places=Scratch(I32.size * (blocks.rows + tall)),
+        step_offsets=Scratch(I32.size * form.depth // micro.depth_step),
         depth=form.depth,
         epilogue=epilogue.record(),
         out=matrix(
@@ -283,11 +307,15 @@ def lower(
         spare=Scratch(tall * micro.tile_columns * epilogue.stage.kind.result_bytes),
     )
     job = Direct(
-        grid=blocks.grid(_Axis, [axis for axis in axes if axis["length"] > 1]),
+        grid=blocks.grid(_Axis, [axis for axis in axes if not is_one(axis["length"])]),
         source=LineCopier.of(micro.isa, x, micro.value_bytes, shift, zero, band_stride // micro.value_bytes),
         down=Slide.of(window, 0, x.layout),
         across=Slide.of(window, 1, x.layout),
         channels=form.channels,
+        block_pixels=blocks.rows,
+        block_width=block_width,
+        run_taps=form.run_taps,
+        run_bytes=form.run_bytes,
         line_stride=band_stride,
         held=Held(key=-1),
         weights=Constant(weights.data),

@@ -11,6 +11,7 @@ from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task, report_bad_index
 from lowp._cpu.sizes import CACHE_LINE, even_part
+from lowp._spec.symbols import certainly, equal, is_one, larger, where
 
 # Guesses.
 _LONG_RUN_BYTES = 4096  # no more axes join such a run, so that threads can share them
@@ -61,7 +62,7 @@ class _Line:
         task, dtype = self._task, self._index_dtype
         index = place.load(Type("i", 8 * dtype.itemsize)).to(I64, signed=dtype.kind == "i")
         with task.code.when((index < 0) | (index >= self._choices)):
-            report_bad_index(task.worker)
+            report_bad_index(task.worker, index, self._choices)
             task.code.leave()
         return index
 
@@ -123,8 +124,8 @@ def _runs(axis: int, data: Layout, indices: Layout, out: Layout) -> tuple[int, t
     }
     run_bytes, rank = out.dtype.itemsize, len(out.shape)
     for last in reversed(range(rank - inner, rank)):
-        continues = out.shape[last] == 1 or strides["data"][last] == strides["out"][last] == run_bytes
-        if not continues or run_bytes >= _LONG_RUN_BYTES:
+        continues = is_one(out.shape[last]) or all(equal(strides[name][last], run_bytes) for name in ("data", "out"))
+        if not continues or certainly(run_bytes >= _LONG_RUN_BYTES):
             break
         run_bytes, rank = run_bytes * out.shape[last], last
     return run_bytes, out.shape[:rank], {name: moves[:rank] for name, moves in strides.items()}
@@ -145,10 +146,10 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
     )
     cycles = matrices * m * n * run_cycles
     threads = threads_for(cycles, machine.threads)
-    shares = 1 if matrices % threads == 0 else threads
-    by_columns, unit = m < shares, max(CACHE_LINE // max(run_bytes, 1), 1)
-    columns = even_part(n, CYCLES_PER_TASK // run_cycles, unit, shares if by_columns else 1)
-    rows = even_part(m, CYCLES_PER_TASK // (columns * run_cycles), 1, 1 if by_columns else shares)
+    shares = where(matrices % threads == 0, 1, threads)
+    by_columns, unit = m < shares, larger(CACHE_LINE // larger(run_bytes, 1), 1)
+    columns = even_part(n, CYCLES_PER_TASK // run_cycles, unit, where(by_columns, shares, 1))
+    rows = even_part(m, CYCLES_PER_TASK // (columns * run_cycles), 1, where(by_columns, 1, shares))
     blocks = Blocks(matrices, m, n, rows, columns, cycles, threads)
     job = Gather(
         grid=blocks.grid(_Axis, batch),

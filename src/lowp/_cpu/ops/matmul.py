@@ -10,6 +10,7 @@ from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.blocks import Axis, Blocks, Grid, Position, threads_for
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch, Task
 from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.symbols import larger, smaller, where
 
 # Guesses. A panel of B should stay in the level 1 cache, and a slice of A's rows in level 2.
 _PANEL_BYTES, _MOST_ROWS, _MOST_COLUMNS = 32768, 256, 1024
@@ -181,11 +182,11 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
     cycles = path.matrices * ((path.m + 1) * k * parts(n, isa.lanes) + _CYCLES_PER_MATRIX)
     threads = threads_for(cycles, machine.threads)
     # Threads share a matrix by columns if they can, since each block of rows packs B again.
-    shares = 1 if path.matrices % threads == 0 or path.matrices >= 4 * threads else threads
+    shares = where((path.matrices % threads == 0) | (path.matrices >= 4 * threads), 1, threads)
     by_columns = n >= 2 * shares * panel_columns
-    rows = even_part(path.m, _MOST_ROWS, height, 1 if by_columns else shares)
-    columns = even_part(n, _MOST_COLUMNS, panel_columns, shares if by_columns else 1)
-    row_bytes = F32.size * min(round_up(n, isa.lanes), panel_columns)
+    rows = even_part(path.m, _MOST_ROWS, height, where(by_columns, 1, shares))
+    columns = even_part(n, _MOST_COLUMNS, panel_columns, where(by_columns, shares, 1))
+    row_bytes = F32.size * smaller(round_up(n, isa.lanes), panel_columns)
     depth = even_part(k, _PANEL_BYTES // row_bytes)
     blocks = Blocks(path.matrices, path.m, n, rows, columns, cycles, threads, row_unit=height)
     job = MatMul(
@@ -200,9 +201,9 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
         out_stride=path.row_strides["out"],
         k=k,
         slice_depth=depth,
-        may_read_b_in_place=b.layout.column_stride == F32.size and rows < _LEAST_ROWS_TO_PACK,
+        may_read_b_in_place=(b.layout.column_stride == F32.size) & (rows < _LEAST_ROWS_TO_PACK),
         panel=Scratch(depth * row_bytes),
-        edge=Scratch(rows * row_bytes if n % isa.lanes else 0),
+        edge=Scratch(where(n % isa.lanes, rows * row_bytes, 0)),
     )
-    polls = max(parts(k, depth), 1)
+    polls = larger(parts(k, depth), 1)
     return [Dispatch(Code(float_product, isa), MatMulTask, job, blocks.tasks, blocks.threads, cycles, polls)]

@@ -14,6 +14,7 @@ from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, 
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
 from lowp._cpu.sizes import CACHE_LINE, even_part, parts
+from lowp._spec.symbols import equal, is_one, smaller, where
 from lowp._spec.window import Window
 
 # Guesses.
@@ -147,18 +148,18 @@ def lower(
         return []
     source, result = x.layout.dtype, out.layout.dtype
     images, height, width, channels = out.layout.shape
-    is_contiguous = (x.layout.column_stride, out.layout.column_stride) == (source.itemsize, result.itemsize)
+    is_contiguous = equal(x.layout.column_stride, source.itemsize) and equal(out.layout.column_stride, result.itemsize)
     vectors = parts(channels * result.itemsize, isa.vector_bytes) if is_contiguous else channels
-    pixels, taps = height * width, math.prod(map(min, window.size, x.layout.shape[1:3]))
+    pixels, taps = height * width, math.prod(map(smaller, window.size, x.layout.shape[1:3]))
     pixel_cycles = vectors * taps + _CYCLES_PER_PIXEL
     cycles = images * pixels * pixel_cycles
     threads = threads_for(cycles, machine.threads)
-    shares = 1 if images % threads == 0 else threads
+    shares = where(images % threads == 0, 1, threads)
     by_channels = pixels < shares  # as in a global pool
-    rows = even_part(pixels, CYCLES_PER_TASK // pixel_cycles, 1, 1 if by_channels else shares)
-    columns = even_part(channels, channels, CACHE_LINE, shares) if by_channels else channels
+    rows = even_part(pixels, CYCLES_PER_TASK // pixel_cycles, 1, where(by_channels, 1, shares))
+    columns = where(by_channels, even_part(channels, channels, CACHE_LINE, shares), channels)
     blocks = Blocks(images, pixels, channels, rows, columns, cycles, threads)
-    batch = [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}] if images > 1 else []
+    batch = [] if is_one(images) else [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}]
     job = Pool(
         grid=blocks.grid(_Axis, batch),
         x=_Pixels.of(x),

@@ -1,11 +1,11 @@
-"""From a program to a builtin that runs it: the one place where code is loaded and addresses are taken."""
+"""From a program or a plan to a builtin that runs it: the one place where code is loaded and addresses are taken."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -15,37 +15,58 @@ from lowp._cpu import host, kernels
 from lowp._cpu.layout import Layout
 from lowp._cpu.llvm import jit
 from lowp._cpu.llvm.records import WORD
-from lowp._cpu.program import Argument, Code, Late, Number, Program
-from lowp._cpu.python import entry, objects
-from lowp._cpu.runtime import memory, threads
-from lowp._cpu.runtime.link import Image
-from lowp._cpu.runtime.records import Executable
+from lowp._cpu.plans import Plan
+from lowp._cpu.program import OVERFLOWED, Argument, Code, Late, Machine, Number, Program
+from lowp._cpu.python import entry, native, objects, plan_entry
+from lowp._cpu.runtime import pool, threads
+from lowp._cpu.runtime.formulas import Formula
+from lowp._cpu.runtime.link import Image, Relocatable
+from lowp._cpu.runtime.records import Executable, Execute, Run
 
 Call: TypeAlias = "Callable[..., np.ndarray | None]"
 
-_CYCLES_TO_RELEASE_GIL = 10_000
 _METH_FASTCALL = 0x80
 _TOO_MANY_BYTES = 2**62
 _BAD_INDEX = "an index is negative or past the end of what it selects from; check the model's inputs"
 
 
-def locate(code: Code, name: str) -> int:
+def locate(code: Code | jit.Compiled, name: str) -> int:
     """The address of a function, compiling its module if need be."""
-    return jit.load(code.generator, code.subject, *code.variant)[name]
+    unit = jit.link(code) if isinstance(code, jit.Compiled) else jit.load(code.generator, code.subject, *code.variant)
+    return unit[name]
 
 
 @cache
-def _builtin_maker() -> Callable[[tuple[Any, ...]], Call]:
+def _load_pool() -> None:
     objects.check_offsets()
-    for name in entry.PYTHON_FUNCTIONS:
+    for name in native.PYTHON_FUNCTIONS:
         jit.define_symbol(name, host.function_address(getattr(ctypes.pythonapi, name)))
     jit.define_symbol("PyArray_Empty", objects.empty_function())
     jit.define_symbol("lowp_yield", host.yield_function())
-    address = locate(Code(entry.entry, kernels.best().isa, (host.architecture(),)), entry.Call.__name__)
+    threads.use_pool_code(locate(Code(pool.pool_code, kernels.best().isa, (host.architecture(),)), Execute.__name__))
+
+
+@cache
+def _builtin_maker(generator: Callable[..., None]) -> Callable[[tuple[Any, ...]], Any]:
+    _load_pool()
+    address = locate(Code(generator, kernels.best().isa), native.Call.__name__)
     definition = threads.immortal(struct.pack("PPiP", threads.immortal(b"lowp_call\0"), address, _METH_FASTCALL, 0))
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
     return lambda state: new_builtin(definition, state, None)
+
+
+def _placed(image: Relocatable, team: threads.Team | None) -> array:
+    """The image's words, with their addresses."""
+    words = image.words[:]
+    words[Executable.offset("pool") // WORD] = threads.POOL
+    words[Executable.offset("team") // WORD] = team.parallel if team else 0
+    functions = [locate(code, name) for code, name in image.functions]
+    constants = [constant.ctypes.data for constant in image.constants]
+    for pairs, addresses in (image.function_words, functions), (image.constant_words, constants):
+        for word, number in zip(pairs[::2], pairs[1::2], strict=True):
+            words[word] += addresses[number]
+    return words
 
 
 def _expected(argument: Late, rows: Number | None) -> list[int]:
@@ -70,24 +91,22 @@ def _expected(argument: Late, rows: Number | None) -> list[int]:
 def bind(program: Program, team: threads.Team | None = None) -> Call:
     """The builtin that `entry.py` describes. With a `team`, it runs on those threads."""
     assert isinstance(program.result, Argument)
-    result, settings, make_builtin = program.result.layout, threads.settings.value, _builtin_maker()
+    result, settings, make_builtin = program.result.layout, threads.settings.value, _builtin_maker(entry.entry)
     assert result is not None
     assert program.inputs, "the result is checked beside the first input"
     if max(result.nbytes, *result.strides, 0) >= _TOO_MANY_BYTES:
         raise MemoryError(f"a result of about {result.nbytes:.1e} bytes is too large to allocate")
-    image = Image(program, locate)
+    image = Image(program)
     if image.threads > 1:
         threads.place_workers()
-    workspace = memory.policy.workspace(image.workspace_bytes, image.rooms())
+    workspace = image.own_workspace()
     arguments = program.result, *program.inputs
     expected = [
         word for at, given in enumerate(arguments) for word in _expected(given, program.rows if at < 2 else None)
     ]
-    cycles = sum(dispatch.cycles for dispatch in program.dispatches)
     interface = entry.Interface(
         arguments=len(arguments),
         settings=settings,
-        releases_gil=image.threads > 1 or cycles > _CYCLES_TO_RELEASE_GIL,
         may_allocate=result.dtype.isnative and result == Layout.contiguous(result.shape, result.dtype),
         has_rows=program.rows is not None,
         own_workspace=0 if workspace is None else workspace.ctypes.data,
@@ -101,15 +120,91 @@ def bind(program: Program, team: threads.Team | None = None) -> Call:
         array_type=id(np.ndarray),
         integer_type=id(int),
     )
-    executable = Executable(
-        pool=threads.POOL,
-        team=team.parallel if team else 0,
-        threads=image.threads,
-        launches=len(program.dispatches),
-        arena_at=image.arena_at,
-        seats_at=image.seats_at,
-        seat_bytes=image.seat_bytes,
-        workspace_bytes=image.workspace_bytes,
-    )
-    data = (array("q", interface.words + expected + executable.words) + image.words).tobytes()
-    return make_builtin((data, program.overflow_message, result.dtype, image.arrays, workspace))
+    relocatable = image.relocatable
+    data = (array("q", interface.words + expected) + _placed(relocatable, team)).tobytes()
+    return make_builtin((data, program.overflow_message, result.dtype, relocatable.constants, workspace))
+
+
+class BoundPlan:
+    """A plan, ready to run. `call` is the builtin that `plan_entry.py` describes, until lowp's settings change."""
+
+    def __init__(self, plan: Plan, team: threads.Team | None, settings: int) -> None:
+        self.plan, self._settings = plan, settings
+        make_builtin, (values, steps, guards) = _builtin_maker(plan_entry.plan_entry), plan.formulas
+        if plan.machine.threads > 1:
+            threads.place_workers()
+        is_fixed = not plan.numbers and all(None not in shape for _, shape in plan.inputs)
+        head = array("q", plan_entry.Sizing(busy=0, stale=not is_fixed).words) + values
+        blank = head + _placed(plan.image, team)
+        kept = None if is_fixed else blank[:]
+        door = plan_entry.Door(
+            pool=threads.POOL,
+            settings=settings,
+            inputs=len(plan.inputs),
+            numbers=plan.numbers,
+            results=len(plan.results),
+            own_workspace=0 if plan.own_workspace is None else plan.own_workspace.ctypes.data,
+            blank=_address(blank),
+            kept=0 if kept is None else _address(kept),
+            sizing_bytes=WORD * len(blank),
+            executable_at=WORD * len(head),
+            steps=_address(steps),
+            step_count=WORD * len(steps) // Formula.size,
+            guards=_address(guards),
+            guard_count=len(guards),
+            sized=_address(plan.sized),
+            sized_count=len(plan.sized) // 2,
+            choices=_address(plan.choices),
+            choice_count=len(plan.choices) // 3,
+            none=id(None),
+            array_type=id(np.ndarray),
+            integer_type=id(int),
+        )
+        operands: list[tuple[str, Sequence[int | None]]] = [*plan.inputs, *plan.results]
+        words, dtypes = array("q", door.words), [np.dtype(name) for name, _ in operands]
+        for dtype, (_, axes) in zip(dtypes, operands, strict=True):
+            words.extend(plan_entry.Described(type_number=dtype.num, dtype=id(dtype), axes=len(axes)).words)
+            words.extend(plan_entry.READ if axis is None else axis for axis in axes)
+        self.call: Callable[..., Any] = make_builtin((words.tobytes(), blank, kept, dtypes, plan))
+
+    @classmethod
+    def of(cls, make: Callable[[Machine], Plan], team: threads.Team | None = None) -> BoundPlan:
+        settings = threads.settings.value  # first, so that a change during planning is seen
+        return cls(make(threads.this_machine(team)), team, settings)
+
+    @classmethod
+    def if_for_this_machine(cls, plan: Plan, team: threads.Team | None) -> BoundPlan | None:
+        settings = threads.settings.value
+        return cls(plan, team, settings) if plan.machine == threads.this_machine(team) else None
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._settings != threads.settings.value
+
+    def check_outdated(self) -> None:
+        """Once it has declined the arguments that it was made for, which is an error unless a setting has changed."""
+        if not self.is_outdated:
+            raise MemoryError("the model's tensors are too large for these inputs; feed smaller ones")
+
+    def run(self, *arguments: Any) -> list[np.ndarray] | None:
+        """The results, or None if the plan is not for these arguments."""
+        results = self.call(*arguments)
+        if type(results) is bytes:
+            raise self.error(results)
+        return results
+
+    def error(self, run: bytes) -> Exception:
+        """Why a call gave these bytes."""
+        fields = dict(zip(Run.fields, array("q", run), strict=False))
+        blame = self.plan.blame[fields["launches_begun"] - 1]
+        error: Exception = OverflowError(blame.overflow_message)
+        if fields["stop"] != OVERFLOWED:
+            allowed = f"from 0 to {fields['choices'] - 1}"
+            error = IndexError(f"an index must be {allowed}, but is {fields['bad_index']}; check the model's inputs")
+        if blame.nodes:
+            error.add_note(f"in {blame.nodes}")
+        return error
+
+
+def _address(words: array) -> int:
+    return words.buffer_info()[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lowp._cache import Cache
 from lowp._cpu.program import Program
 from lowp._cpu.python.bind import Call, bind
 from lowp._cpu.runtime import threads
@@ -29,12 +30,12 @@ class Calls:
 
     def __init__(self, team: threads.Team | None = None) -> None:
         self.latest: Call = _decline
-        self._calls: tuple[Call, ...] = ()
+        self._calls: Cache[int, Call] = Cache(_MOST_CALLS)
         self._team = team
 
     def repeat(self, out: object, *inputs: object) -> np.ndarray | None:
         """The result, if a builtin takes these arguments, which then need no other check."""
-        for call in self._calls:
+        for call in self._calls.newest:
             if (result := call(out, *inputs)) is not None:
                 self.latest = call
                 return result
@@ -61,8 +62,7 @@ class Calls:
     def _run_new(self, program: Program | None, out: np.ndarray | None, *inputs: Any) -> np.ndarray | None:
         if program is None or (out is not None and program.overflow_message):
             return None
-        self.latest = call = bind(program, self._team)
-        self._calls = (call, *self._calls[: _MOST_CALLS - 1])
+        self.latest = call = self._calls.add(bind(program, self._team))
         return call(out, *inputs)
 
 
@@ -71,11 +71,11 @@ def is_direct(out: np.ndarray, *inputs: object) -> bool:
     return out.dtype.isnative and not any(np.may_share_memory(out, x) for x in inputs if isinstance(x, np.ndarray))
 
 
-class CallsByTag(dict[Hashable, Calls]):
+class CallsByTag(Cache[Hashable, Calls]):
     """For an operation with options. A tag holds all that its programs depend on, beyond what builtins check."""
 
+    def __init__(self, limit: int = _MOST_TAGS) -> None:
+        super().__init__(limit)
+
     def __missing__(self, tag: Hashable) -> Calls:
-        if len(self) >= _MOST_TAGS:
-            self.clear()
-        calls = self[tag] = Calls(tag if isinstance(tag, threads.Team) else None)
-        return calls
+        return self.keep(tag, Calls(tag if isinstance(tag, threads.Team) else None))

@@ -12,7 +12,7 @@ _HEAD = object.__basicsize__
 TYPE = _HEAD - 8
 DATA, AXES, SHAPE, STRIDES, DTYPE, FLAGS = (_HEAD + offset for offset in (0, 8, 16, 24, 40, 48))
 BYTE_ORDER, TYPE_NUMBER = _HEAD + 10, _HEAD + 12
-WRITEABLE = 0x400
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64
 _EMPTY = 184  # the place of PyArray_Empty in NumPy's table of C functions

@@ -3,130 +3,209 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowp._cpu.llvm.ir import I64, PTR
 from lowp._cpu.llvm.records import WORD, Record
-from lowp._cpu.program import Code, Constant, Dispatch, Late, Moved, Number, Program, Scratch, Temporary
+from lowp._cpu.program import Chosen, Code, Constant, Dispatch, Late, Moved, Number, Program, Scratch, Temporary
 from lowp._cpu.runtime import memory
-from lowp._cpu.runtime.records import ARENA_SLOT, JOB_AT, RESULT_SLOT, ROWS_SLOT, SEAT_SLOT, Launch
+from lowp._cpu.runtime.records import ARENA_SLOT, JOB_AT, RESULT_SLOT, ROWS_SLOT, SEAT_SLOT, Executable, Launch
 from lowp._cpu.sizes import CACHE_LINE, round_up
+from lowp._spec.symbols import Symbolic, larger, smaller
+
+_LAUNCH_WORDS = Launch.size // WORD
+_MOST_CYCLES = 2**62
 
 
-class _Template(NamedTuple):
-    """A job as words, with its scratch placed. Dispatches that differ only in their replacements share it."""
+class Relocatable(NamedTuple):
+    """An `Executable` and its launches, less their addresses. Each word in `*_words` is followed by whose it takes."""
 
-    task: int
-    words: list[int]
-    late: list[tuple[int, Late]]
-    patches: list[int]
+    words: array
+    functions: list[tuple[Code, str]]
+    function_words: array
+    constants: list[np.ndarray]
+    constant_words: array
+
+
+class _Template:
+    """A launch as words, each list naming some of them. Dispatches that differ only in replacements share it."""
+
+    def __init__(self) -> None:
+        self.words: list[int] = []
+        self.late: list[tuple[int, Late]] = []
+        self.sized: list[tuple[int, int]] = []
+        self.functions: list[tuple[int, int]] = []
+        self.choices: list[tuple[int, int, int]] = []
+        self.patches: list[int] = []
 
 
 class Image:
-    """`words` are the program's launches. `locate(code, name)` gives a function's address."""
+    """A program, laid out. Where its sizes are symbolic, each call must finish its `words`.
 
-    def __init__(self, program: Program, locate: Callable[[Code, str], int] = lambda code, name: 0) -> None:
-        self._locate, self._policy = locate, memory.policy
+    For each (word, size) in `sized`, the size is added to that word. For each (word, first, index) in `choices`, that
+    word becomes a copy of word `first + index`.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._policy = memory.policy
         self._slots: dict[Any, int] = {late: slot for slot, late in enumerate((program.result, *program.inputs))}
         self._slots[program.rows] = ROWS_SLOT - RESULT_SLOT
         self._temporaries: dict[Temporary, list[tuple[int, int]]] = {}  # each word that names one, and its dispatch
         self._templates: dict[tuple[int, int], _Template] = {}
-        self._scratch_rooms: list[range] = []
-        self._temporary_rooms: list[range] = []
-        self.words = array("q")
-        self.arrays: list[np.ndarray] = []  # that the words point into
-        self.threads = max((dispatch.threads for dispatch in program.dispatches), default=1)
+        self._functions: dict[tuple[Code, str], int] = {}
+        self._constants: dict[Constant, int] = {}
+        self._function_words, self._constant_words = array("q"), array("q")
+        self._scratch_rooms: list[tuple[int, int]] = []
+        self._temporary_rooms: list[tuple[int, int]] = []
+        self.words = array("q", bytes(Executable.size))
+        self.sized: list[tuple[int, int]] = []
+        self.choices: list[tuple[int, int, int]] = []
+        self.threads = 1
         self.seat_bytes = round_up(JOB_AT, self._policy.unit)  # a program with no dispatch still has a seat
         for number, dispatch in enumerate(program.dispatches):
             self._add(dispatch, number)
         self.arena_at = round_up(WORD * (RESULT_SLOT + 1 + len(program.inputs)), self._policy.unit)
         self.seats_at = self.arena_at + self._place_temporaries(len(program.dispatches))
         self.workspace_bytes = self.seats_at + self.threads * self.seat_bytes
+        executable = Executable(
+            pool=0,
+            team=0,
+            threads=self.threads,
+            cycles=smaller(_total_cycles(program), _MOST_CYCLES),
+            launches=len(program.dispatches),
+            arena_at=self.arena_at,
+            seats_at=self.seats_at,
+            seat_bytes=self.seat_bytes,
+            workspace_bytes=self.workspace_bytes,
+        )
+        for word, value in enumerate(executable.words):
+            self._increase(word, value)
 
-    def rooms(self) -> Iterator[range]:
+    @property
+    def relocatable(self) -> Relocatable:
+        constants = [constant.array for constant in self._constants]
+        return Relocatable(self.words, list(self._functions), self._function_words, constants, self._constant_words)
+
+    def own_workspace(self) -> np.ndarray | None:
+        """Memory for this program alone, if the policy gives any."""
+        return self._policy.workspace(self.workspace_bytes, self._rooms())
+
+    def _rooms(self) -> Iterator[range]:
         """Where each buffer is in the workspace."""
         seats = [(self.seats_at + seat * self.seat_bytes, self._scratch_rooms) for seat in range(self.threads)]
         for start, rooms in [(self.arena_at, self._temporary_rooms), *seats]:
-            yield from (range(start + room.start, start + room.stop) for room in rooms)
+            yield from (range(start + first, start + first + size) for first, size in rooms)
+
+    def _increase(self, word: int, amount: int) -> None:
+        if type(amount) is Symbolic:
+            self.sized.append((word, amount))
+        else:
+            self.words[word] += amount
 
     def _add(self, dispatch: Dispatch, number: int) -> None:
         identity = id(dispatch.code), id(dispatch.job)
         template = self._templates.get(identity) or self._templates.setdefault(identity, self._template(dispatch))
-        words, patches, replacements = template.words.copy(), template.patches.copy(), dispatch.replacements or {}
-        first_word = len(self.words) + Launch.size // WORD
+        patches, replacements = template.patches.copy(), dispatch.replacements or {}
+        start = len(self.words)
+        self.words.fromlist(template.words)
+        self.sized += [(start + index, size) for index, size in template.sized]
+        self.choices += [(start + index, start + first, which) for index, first, which in template.choices]
+        for index, function in template.functions:
+            self._function_words.extend((start + index, function))
         for index, value in template.late:
-            value = replacements.get(value, value)
+            value, word, word_at = replacements.get(value, value), start + index, WORD * (index - _LAUNCH_WORDS)
             if type(value) is Moved:
-                words[index] += value.offset
+                self._increase(word, value.offset)
                 value = value.base
             if type(value) is Constant:
-                words[index] += value.array.ctypes.data
-                self.arrays.append(value.array)
+                self._constant_words.extend((word, self._constants.setdefault(value, len(self._constants))))
             elif type(value) is Temporary:
-                self._temporaries.setdefault(value, []).append((first_word + index, number))
-                patches += WORD * index, ARENA_SLOT
+                self._temporaries.setdefault(value, []).append((word, number))
+                patches += word_at, ARENA_SLOT
             elif value in self._slots:
-                patches += WORD * index, RESULT_SLOT + self._slots[value]
+                patches += word_at, RESULT_SLOT + self._slots[value]
             else:
                 raise ValueError(f"{type(dispatch.job).__name__} holds an argument that its program does not take")
-        launch = Launch(
-            task=template.task,
-            tasks=dispatch.tasks,
-            threads=dispatch.threads,
-            cycles_per_poll=min(dispatch.cycles // max(dispatch.tasks * dispatch.polls_per_task, 1) + 1, 2**62),
-            job_bytes=WORD * len(words),
-            patches=len(patches) // 2,
-        )
-        self.words.fromlist(launch.words + words + patches)
+        self.words[start + Launch.offset("patches") // WORD] = len(patches) // 2
+        self.words.fromlist(patches)
 
     def _template(self, dispatch: Dispatch) -> _Template:
         if not isinstance(dispatch.job, expected := dispatch.signature.parameters["job"]):  # type: ignore[arg-type]
             raise TypeError(f"{dispatch.signature.__name__} takes {expected}, not {type(dispatch.job)}")
-        words, late, patches = self._flatten(dispatch.job)
-        words += [0] * (-len(words) % (CACHE_LINE // WORD))
-        end = round_up(JOB_AT + WORD * len(words), self._policy.unit)
-        end = end if self._policy.reuses_rooms else max(end, self.seat_bytes)
-        scratch: dict[Scratch, int] = {}
-        for index, value in late:
-            if type(value) is Scratch:
-                if value not in scratch:
-                    size, start = self._policy.room(value.nbytes)
-                    self._scratch_rooms.append(range(end, end + size))
-                    scratch[value], end = end + start, end + size
-                words[index] += scratch[value]
-                patches += WORD * index, SEAT_SLOT
-        self.seat_bytes = max(self.seat_bytes, end)
-        others = [(index, value) for index, value in late if type(value) is not Scratch]
-        return _Template(self._locate(dispatch.code, dispatch.signature.__name__), words, others, patches)
+        polls = larger(dispatch.tasks * dispatch.polls_per_task, 1)
+        launch = Launch(
+            task=dispatch.code,
+            tasks=dispatch.tasks,
+            threads=dispatch.threads,
+            cycles_per_poll=smaller(dispatch.cycles // polls + 1, _MOST_CYCLES),
+            job_bytes=0,
+            patches=0,
+        )
+        kinds = [dispatch.signature, *launch.kinds[1:], *dispatch.job.kinds]
+        template = self._flatten(dispatch.job, [*launch.words, *dispatch.job.words], kinds)
+        job_bytes = round_up(WORD * (len(template.words) - _LAUNCH_WORDS), CACHE_LINE)
+        template.words += [0] * (_LAUNCH_WORDS + job_bytes // WORD - len(template.words))
+        template.words[Launch.offset("job_bytes") // WORD] = job_bytes
+        self._place_scratch(template, job_bytes)
+        self.threads = larger(self.threads, dispatch.threads)
+        return template
 
-    def _flatten(self, job: Record) -> tuple[list[int], list[tuple[int, Late]], list[int]]:
-        """The job's words, then those of any records that it points to; the late ones; and the inner patches."""
-        words, kinds = list(job.words), list(job.kinds)
-        late: list[tuple[int, Late]] = []
-        patches: list[int] = []
+    def _flatten(self, job: Record, words: list[Any], kinds: list[Any]) -> _Template:
+        """The `words` of a launch and its job, then those of any records that the job points to."""
+        template = _Template()
         for index, value in enumerate(words):  # which grows
             kind = kinds[index]
             if kind is I64 and type(value) is int:
                 continue
-            base, words[index] = (value.base, value.offset) if type(value) is Moved else (value, 0)
-            if kind is I64 and isinstance(value, bool | np.integer | np.bool_):
-                words[index] = int(value)
+            offset: Any
+            base, offset = (value.base, value.offset) if type(value) is Moved else (value, 0)
+            if kind is I64 and isinstance(value, Symbolic | bool | np.integer | np.bool_):
+                offset = value
             elif isinstance(base, Late) and kind is (I64 if type(base) is Number else PTR):
-                late.append((index, base))
+                template.late.append((index, base))
             elif type(value) is Code and isinstance(kind, type):
-                words[index] = self._locate(value, kind.__name__)
+                number = self._functions.setdefault((value, kind.__name__), len(self._functions))
+                template.functions.append((index, number))
+            elif type(value) is Chosen and isinstance(kind, type):
+                template.choices.append((index, len(words), value.which))
+                words += value.options
+                kinds += [kind] * len(value.options)
             elif kind is PTR and isinstance(value, Record | list):
-                words[index] = JOB_AT + WORD * len(words)
-                patches += WORD * index, SEAT_SLOT
+                offset = JOB_AT + WORD * (len(words) - _LAUNCH_WORDS)
+                template.patches += WORD * (index - _LAUNCH_WORDS), SEAT_SLOT
                 for record in value if isinstance(value, list) else [value]:
                     words += record.words
                     kinds += record.kinds
             elif kind is I64 or value is not None:
-                raise TypeError(f"word {index} of {type(job).__name__} is {kind}, and cannot hold {value!r}")
-        return words, late, patches
+                place = f"word {index - _LAUNCH_WORDS} of {type(job).__name__}"
+                raise TypeError(f"{place} is {kind}, and cannot hold {value!r}")
+            if type(offset) is Symbolic:
+                template.sized.append((index, offset))
+            words[index] = 0 if type(offset) is Symbolic else int(offset)
+        template.words = words
+        return template
+
+    def _place_scratch(self, template: _Template, job_bytes: int) -> None:
+        end = round_up(JOB_AT + job_bytes, self._policy.unit)
+        end = end if self._policy.reuses_rooms else larger(end, self.seat_bytes)
+        uses = [(index, value) for index, value in template.late if type(value) is Scratch]
+        starts: dict[Scratch, int] = {}
+        # Those of fixed sizes go first, so that their places are fixed too.
+        for index, scratch in sorted(uses, key=lambda use: type(use[1].nbytes) is Symbolic):
+            if scratch not in starts:
+                size, start = self._policy.room(scratch.nbytes)
+                self._scratch_rooms.append((end, size))
+                starts[scratch], end = end + start, end + size
+            if type(starts[scratch]) is Symbolic:
+                template.sized.append((index, starts[scratch]))
+            else:
+                template.words[index] += starts[scratch]
+            template.patches += WORD * (index - _LAUNCH_WORDS), SEAT_SLOT
+        self.seat_bytes = larger(self.seat_bytes, end)
+        template.late = [(index, value) for index, value in template.late if type(value) is not Scratch]
 
     def _place_temporaries(self, dispatches: int) -> int:
         rooms = {buffer: self._policy.room(buffer.nbytes) for buffer in self._temporaries}
@@ -136,7 +215,15 @@ class Image:
         }
         offsets, total = memory.share({buffer: size for buffer, (size, _) in rooms.items()}, lifetimes)
         for buffer, (size, start) in rooms.items():
-            self._temporary_rooms.append(range(offsets[buffer], offsets[buffer] + size))
+            self._temporary_rooms.append((offsets[buffer], size))
             for word, _ in self._temporaries[buffer]:
-                self.words[word] += offsets[buffer] + start
+                self._increase(word, offsets[buffer] + start)
         return total
+
+
+def _total_cycles(program: Program) -> int:
+    """Only whether it is large matters, so the longest dispatch that is symbolic stands for all such."""
+    cycles = {id(dispatch.cycles): dispatch.cycles for dispatch in program.dispatches}
+    symbolic = [estimate for estimate in cycles.values() if type(estimate) is Symbolic]
+    fixed = sum(dispatch.cycles for dispatch in program.dispatches if type(dispatch.cycles) is not Symbolic)
+    return fixed + larger(0, *symbolic)

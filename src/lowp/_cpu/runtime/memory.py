@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from lowp._cpu.sizes import CACHE_LINE, round_up
+from lowp._spec.symbols import form_of, larger, traced
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 Key = TypeVar("Key")
+_ROOMS_TRIED = 16  # of the largest and of the smallest, so that the time grows only with the count of buffers
 
 
 class Policy:
@@ -43,16 +45,35 @@ def empty(size: int, dtype: DTypeLike = np.int8) -> np.ndarray:
 
 
 def share(sizes: Mapping[Key, int], lifetimes: Mapping[Key, range]) -> tuple[dict[Key, int], int]:
-    """An offset for each buffer such that no two overlap while both live, and the size of the whole."""
-    spans: dict[Key, range] = {}
-    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # at each moment
-    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        start, size = 0, sizes[key]
-        for first, end in sorted({span for moment in lifetimes[key] for span in taken[moment]}):
-            if start + size <= first:
-                break
-            start = max(start, end)
-        spans[key] = range(start, start + size)
-        for moment in lifetimes[key]:
-            taken[moment].append((start, start + size))
-    return {key: span.start for key, span in spans.items()}, max((span.stop for span in spans.values()), default=0)
+    """An offset for each buffer such that no two overlap while both live, and the size of the whole.
+
+    Buffers take turns in *rooms*, each as large as its largest. That is right whatever the sizes turn out to be.
+    """
+    rooms: list[_Room] = []
+    homes: dict[Key, _Room] = {}
+    for key in sorted(sizes, key=lambda key: -traced(sizes[key])):
+        candidates = rooms if len(rooms) <= 2 * _ROOMS_TRIED else rooms[:_ROOMS_TRIED] + rooms[-_ROOMS_TRIED:]
+        room = next((room for room in candidates if room.is_free(lifetimes[key])), None)
+        if room is None:
+            rooms.append(room := _Room())
+        room.take(lifetimes[key], sizes[key])
+        homes[key] = room
+    starts, total = {}, 0
+    for room in rooms:
+        starts[room], total = total, total + larger(*room.sizes.values())
+    return {key: starts[room] for key, room in homes.items()}, total
+
+
+class _Room:
+    def __init__(self) -> None:
+        self._edges: list[int] = []  # in order: where each tenant's life starts, and where it stops
+        self.sizes: dict[object, int] = {}
+
+    def is_free(self, life: range) -> bool:
+        place = bisect(self._edges, life.start)
+        return place % 2 == 0 and (place == len(self._edges) or life.stop <= self._edges[place])
+
+    def take(self, life: range, size: int) -> None:
+        place = bisect(self._edges, life.start)
+        self._edges[place:place] = life.start, life.stop
+        self.sizes[form_of(size)] = size

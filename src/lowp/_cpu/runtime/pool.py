@@ -20,6 +20,7 @@ from lowp._cpu.runtime.records import (
     JOB_AT,
     SEAT_SLOT,
     Executable,
+    Execute,
     Launch,
     Mailbox,
     Patch,
@@ -35,6 +36,7 @@ _PAUSES_PER_YIELD, _YIELDS_BEFORE_SLEEP = 32, 96
 _PAUSES_BEFORE_YIELDING = 256  # a model's next dispatch usually comes sooner, and a system call would delay it
 _YIELDS_PER_SIGNAL_CHECK = 8192
 _CYCLES_PER_SIGNAL_CHECK = 30_000_000
+_CYCLES_TO_RELEASE_GIL = 10_000
 
 
 class OnRun(Signature):
@@ -79,15 +81,19 @@ def _patches(launch: Launch) -> Value:
     return launch.pointer + Launch.size + launch.job_bytes
 
 
-class PoolCode:
-    """Writes the pool's functions into a module. `hire` and `execute` are for the caller."""
+def pool_code(module: Module, isa: Isa, architecture: str) -> None:
+    _PoolCode(module, isa, architecture)
+
+
+class _PoolCode:
+    """Writes the pool's functions into a module."""
 
     def __init__(self, module: Module, isa: Isa, architecture: str) -> None:
         self._module, self._isa, self._architecture = module, isa, architecture
         self._check_signals = self._define_check_signals()
         self._work = self._define_work(self._define_poll())
-        self.hire = self._define_hire(self._define_serve())
-        self.execute = self._define_execute(self._define_share(self._define_join_team()))
+        run_launches = self._define_run_launches(self._define_share(self._define_join_team()))
+        self._define_execute(self._define_hire(self._define_serve()), run_launches)
 
     def _define_check_signals(self) -> OnRun:
         """Runs Python's signal handlers on the calling thread, and stops the run if one raises or forks."""
@@ -254,20 +260,37 @@ class PoolCode:
             with code.when(turns % (_PAUSES_PER_YIELD * _YIELDS_PER_SIGNAL_CHECK) == 0):
                 self._check_signals(run=run)
 
-    def _define_execute(self, share: OnRunWithHelpers) -> OnRunWithHelpers:
+    def _define_run_launches(self, share: OnRunWithHelpers) -> OnRunWithHelpers:
         """Runs each dispatch in turn with the `helpers` that `hire` gave, and frees the pool."""
-        function = OnRunWithHelpers.define(self._module, "execute")
+        function = OnRunWithHelpers.define(self._module, "run_launches")
         code, run = function.code, function.run
         executable, pool = Executable.at(run.executable), _pool(run)
         run.launch = executable.pointer + Executable.size
         _seat(run, 0).set(cycles_left=_CYCLES_PER_SIGNAL_CHECK)
-        left = code.variable(executable.launches)
+        run.set(launches_begun=0)
         with code.repeat() as stop_if:
-            stop_if((left == 0) | (run.address("stop").atomic_load() != 0))
+            stop_if((run.launches_begun == executable.launches) | (run.address("stop").atomic_load() != 0))
+            run.launches_begun += 1
             share(run=run, helpers=function.helpers)
             launch = Launch.at(run.launch)
             run.launch = Patch.at(_patches(launch), launch.patches).pointer
-            left.set(left - 1)
         with code.when((function.helpers > 0) & (pool.forks == run.forks)):
             pool.address("busy").atomic("xchg", 0)
         return function
+
+    def _define_execute(self, hire: Hire, run_launches: OnRunWithHelpers) -> None:
+        function = Execute.define(self._module)
+        code, run = function.code, Run.at(function.run)
+        executable, pool = Executable.at(run.executable), _pool(run)
+        releases_gil = (executable.threads > 1) | (executable.cycles > _CYCLES_TO_RELEASE_GIL)
+        with code.repeat() as stop_if:  # again only in a child that a signal handler forked, whose workers are gone
+            run.set(stop=0, thread_state=0, forks=pool.forks)
+            helpers = code.variable(0)
+            with code.when((executable.threads > 1) & (executable.team == 0)):
+                helpers.set(hire(pool=pool, wanted=executable.threads - 1))
+            with code.when(releases_gil):
+                run.thread_state = code.call("PyEval_SaveThread", PTR)
+            run_launches(run=run, helpers=helpers)
+            with code.when(releases_gil):
+                code.call("PyEval_RestoreThread", None, run.thread_state)
+            stop_if(run.stop != FORKED)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lowp._cpu.llvm.records import Integer, Pointer, Record
+from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.program import BAD_INDEX, Task, Worker
 
 _APART = 128  # bytes between words that different threads write, since some CPUs fetch cache lines in pairs
@@ -11,9 +11,16 @@ INTERRUPTED, FORKED = BAD_INDEX + 1, BAD_INDEX + 2  # the other values of Run.st
 SEAT_SLOT, ARENA_SLOT, ROWS_SLOT, RESULT_SLOT = range(4)
 
 
+class Execute(Signature):
+    """Runs a program, from a thread that holds the GIL. The `Run` needs only its executable and workspace."""
+
+    run: Pointer
+
+
 class Pool(Record, mutable=True, padded_to=_APART):
     """One for the process. A `Mailbox` for each worker thread follows it."""
 
+    execute: Execute
     busy: Integer
     started: Integer
     spare_workspace: Pointer
@@ -59,6 +66,7 @@ class Executable(Record):
     pool: Pointer
     team: Pointer  # another library's GOMP_parallel, to use in place of the pool
     threads: Integer  # the most that any dispatch uses
+    cycles: Integer  # a rough estimate
     launches: Integer
     arena_at: Integer
     seats_at: Integer
@@ -72,7 +80,10 @@ class Run(Record, mutable=True):
     executable: Pointer
     launch: Pointer  # the one in progress
     workspace: Pointer
+    launches_begun: Integer
     stop: Integer
+    bad_index: Integer
+    choices: Integer  # that the bad index had
     thread_state: Pointer  # null while the caller keeps the GIL
     forks: Integer
     seats_taken: Integer

@@ -19,7 +19,7 @@ MAX_THREADS = 1024
 class Team(NamedTuple):
     """Another library's OpenMP threads, to work on instead of competing with them for the cores."""
 
-    parallel: int  # the address of its GOMP_parallel
+    parallel: int  # the address of its GOMP_parallel, or 0 for that many of lowp's own
     threads: int
 
 
@@ -53,6 +53,10 @@ host.around_fork(after_in_child=_forget_workers)
 @cache
 def _cores() -> int:
     return min(host.usable_cores(), MAX_THREADS)
+
+
+def use_pool_code(execute: int) -> None:
+    _field("execute").value = execute
 
 
 def place_workers() -> None:

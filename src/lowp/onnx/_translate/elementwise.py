@@ -138,7 +138,9 @@ def of_floats(node: Node, x: Value) -> Value:
 @translates("Abs", "Neg", "Not")
 def unary(node: Node, x: Value) -> Value:
     function: Any = {"Abs": abs, "Neg": operator.neg, "Not": operator.invert}[node.kind]
-    return _on_sizes(function, x.dtype, x) if isinstance(x, Sizes) else function(tensor(x))
+    if not isinstance(x, Sizes):
+        return function(tensor(x))
+    return _on_sizes(partial(operator.eq, 0) if node.kind == "Not" else function, x.dtype, x)
 
 
 @translates("Pow")

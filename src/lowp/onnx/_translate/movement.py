@@ -13,7 +13,7 @@ import numpy as np
 from lowp._graph import build, functions, ops
 from lowp._graph.primitives import INT32, INT64
 from lowp._graph.sizes import Shape, Size, broadcast_shapes, count
-from lowp._graph.tensor import Tensor, constant, select
+from lowp._graph.tensor import Tensor, clip, constant, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import Dequantized, along_axis, has_one_scale
 from lowp.onnx._translate.table import translates
@@ -240,7 +240,7 @@ def concat(node: Node, *parts: Any) -> Value:
 
 @translates("Pad")
 def pad(node: Node, x: Value, pads: Any = None, value: Value | None = None, axes: Any = None) -> Value:
-    amounts, mode = listed(node, "pads", pads), node.attribute("mode", "constant")
+    amounts, mode = node.attribute("pads") if pads is None else sizes(pads), node.attribute("mode", "constant")
     chosen = range(x.ndim) if axes is None else integers(axes)
     signed = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
@@ -252,9 +252,17 @@ def pad(node: Node, x: Value, pads: Any = None, value: Value | None = None, axes
     x = _cropped(x, signed)
     for axis, width in enumerate(widths):
         if any(width):
-            places = np.pad(np.arange(int(x.shape[axis])), width, mode)
-            x = rearranged(x, partial(functions.take, indices=places, axis=axis))
+            x = rearranged(x, partial(build.gather, indices=_padded_places(x.shape[axis], width, mode), axis=axis))
     return x
+
+
+def _padded_places(size: Size, width: tuple[Size, Size], mode: Any) -> Tensor:
+    """Which element each of a padded axis is."""
+    if mode not in ("edge", "reflect") or not all(side < size for side in width):
+        return constant(np.pad(np.arange(int(size)), tuple(map(int, width)), mode), INT32)
+    places = build.consecutive(-width[0], width[0] + size + width[1]).cast(INT32)
+    last = functions.size_as_tensor(size - 1, INT32)
+    return clip(places, 0, last) if mode == "edge" else last - abs(last - abs(places))
 
 
 def _filled(x: Value, widths: Sequence[tuple[int, int]], filler: Any) -> Value:
@@ -268,7 +276,7 @@ def _filled(x: Value, widths: Sequence[tuple[int, int]], filler: Any) -> Value:
 def _cropped(x: Value, pads: Sequence[tuple[int, int]]) -> Value:
     """Negative pads take elements away."""
     for axis, (before, after) in enumerate(pads):
-        if min(before, after) < 0:
+        if before < 0 or after < 0:
             x = _sliced(x, axis, max(-before, 0), after if after < 0 else None)
     return x
 

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-
 from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT32, INT64
 from lowp._graph.sizes import Shape, count
 from lowp._graph.tensor import Tensor, constant
+from lowp._spec.symbols import larger
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import Dequantized, has_one_scale, quantized, split_inputs
 from lowp.onnx._translate.movement import channels_first, channels_last
@@ -36,7 +35,7 @@ def _pool(kind: Literal["sum", "max"], x: Tensor, axes: Sequence[Axis]) -> Tenso
 
 def _geometry(node: Node, x: Value) -> tuple[list[int], list[Axis], list[Axis]]:
     """The spatial sizes, the node's axes, and those padded for its ceil mode."""
-    sizes, kernel = [int(size) for size in x.shape[2:]], node.attribute("kernel_shape")
+    sizes, kernel = list(x.shape[2:]), node.attribute("kernel_shape")
     axes = window_axes(node, sizes, kernel)
     reaching = [with_ceil_mode(node, axis, size) for axis, size in zip(axes, sizes, strict=True)]
     if any(axis.before + size + axis.after < axis.span for axis, size in zip(reaching, sizes, strict=True)):
@@ -66,11 +65,11 @@ def max_pool(node: Node, x: Any) -> Value:
 def average_pool(node: Node, x: Value) -> Value:
     images = channels_last(real(x))
     sizes, axes, reaching = _geometry(node, x)
-    ones, counted = constant(np.ones((1, *sizes, 1), FLOAT32)), reaching
+    ones, counted = build.broadcast(constant(1, FLOAT32), (1, *sizes, 1)), reaching
     if node.attribute("count_include_pad"):
         ones = build.pad(ones, [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)], 1)
         counted = [
-            axis._replace(before=0, after=max(wide.after - axis.after, 0))
+            axis._replace(before=0, after=larger(wide.after - axis.after, 0))
             for axis, wide in zip(axes, reaching, strict=True)
         ]
     return channels_first(_pool("sum", images, reaching) / _pool("sum", ones, counted))
@@ -94,11 +93,13 @@ class MeanOfCodes(Deferred):
         return _global_mean(self.x.tensor)
 
     def quantized(self, output: Encoding) -> Tensor:
-        x, pixels = self.x, int(count(self.x.shape[2:]))
+        x, pixels = self.x, count(self.x.shape[2:])
         wide = INT32 if pixels < _MOST_PIXELS_IN_INT32 else INT64
         codes = channels_last(x.codes).cast(wide)
-        sums = build.reduce("sum", codes, range(1, x.ndim - 1)) - pixels * x.encoding.zero_point.cast(wide)
-        return channels_first(output.round(sums.cast(FLOAT32) * (x.encoding.scale / (output.scale * pixels))))
+        zeros = functions.size_as_tensor(pixels, wide) * x.encoding.zero_point.cast(wide)
+        sums = build.reduce("sum", codes, range(1, x.ndim - 1)) - zeros
+        ratio = x.encoding.scale / (output.scale * functions.size_as_tensor(pixels, FLOAT32))
+        return channels_first(output.round(sums.cast(FLOAT32) * ratio))
 
 
 @translates("GlobalAveragePool")

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp._graph import build, functions, ops
 from lowp._graph.primitives import FLOAT32, INT32, INT64
-from lowp._graph.sizes import Shape, broadcast_shapes
+from lowp._graph.sizes import Shape, broadcast_shapes, same
 from lowp._graph.tensor import Tensor, constant
 from lowp._spec.checks import EIGHT_BIT
 from lowp._spec.stages import Accumulator
@@ -70,7 +70,12 @@ def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: 
 def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple[int, int], ...]]:
     """Takes off a Pad that the window's own padding can stand for."""
     op, padding = x.op, zero_point.value
-    if isinstance(op, ops.Pad) and padding is not None and op.value == padding and not np.any(op.widths[:2]):
+    if (
+        isinstance(op, ops.Pad)
+        and padding is not None
+        and op.value == padding
+        and same(sum(op.widths[:2], ()), [0] * 4)
+    ):
         return x.inputs[0], op.widths[2:]
     return x, ((0, 0),) * (x.ndim - 2)
 
@@ -91,7 +96,7 @@ def _convolution_layer(
             f"lowp convolves in one or two dimensions, but w has shape {w.shape}; "
             "use a copy of the model in QDQ form, where such a convolution runs in floats"
         )
-    filters, padded_sizes = known(w), [int(size) for size in x.shape[2:]]
+    filters, padded_sizes = known(w), x.shape[2:]
     axes = window_axes(node, padded_sizes, filters.shape[2:])
     zero_point = _image_zero_point(x, x_zero_point)
     codes, borders = _without_padding(tensor(x), zero_point)
@@ -114,7 +119,7 @@ def _convolution_layer(
 def _transposed_layer(
     node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None
 ) -> Contraction:
-    filters, sizes = known(w).swapaxes(0, 1), [int(size) for size in x.shape[2:]]
+    filters, sizes = known(w).swapaxes(0, 1), x.shape[2:]
     axes = window_axes(node, sizes, filters.shape[2:])
     kept = kept_parts(node, axes, sizes)
     if len(kept) == 1:  # an image one pixel high

@@ -9,42 +9,55 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import build, functions
-from lowp._graph.primitives import FLOAT32
-from lowp._graph.sizes import count
+from lowp._graph.primitives import FLOAT32, INT32
+from lowp._graph.sizes import Size, count
+from lowp._graph.tensor import Tensor, apply, clip, constant, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.movement import rearranged
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, sizes, tensor
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "ceil": np.ceil,
-    "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + np.float64(0.5)),
-    "round_prefer_floor": lambda x: np.ceil(x - np.float64(0.5)),
+# Whether a position goes up, by how far it is past an element.
+_GOES_UP: dict[str, Callable[[Tensor], Tensor]] = {
+    "ceil": lambda past: past > 0,
+    "floor": lambda past: past >= 1,
+    "round_prefer_ceil": lambda past: past >= 0.5,
+    "round_prefer_floor": lambda past: past > 0.5,
 }
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _real(size: Size) -> Tensor:
+    return functions.size_as_tensor(size, FLOAT32)
 
 
 class _Stretch(NamedTuple):
     axis: int
-    old: int
-    new: int
-    scale: np.float32
+    old: Size
+    new: Size
+    scale: Tensor
 
-    def positions(self, coordinates: str) -> np.ndarray:
+    def positions(self, coordinates: str) -> Tensor:
         """Where each result lies in the input. onnxruntime computes this in float32, which decides ties."""
-        places = np.arange(self.new, dtype=FLOAT32)
+        places = functions.arange(self.new, FLOAT32)
         if coordinates in ("align_corners", "pytorch_half_pixel") and self.new == 1:
             return places
         match coordinates:
             case "asymmetric":
                 return places / self.scale
             case "align_corners":
-                return places * (self.old - 1) / (self.new - 1)
+                return places * _real(self.old - 1) / _real(self.new - 1)
             case "half_pixel" | "pytorch_half_pixel":
                 return (places + 0.5) / self.scale - 0.5
             case "tf_half_pixel_for_nn":
                 return (places + 0.5) / self.scale
         raise NoGraphForm
+
+
+def _scaled_size(old: Size, scale: np.float32) -> Size:
+    """The floor of their product in float32. Where that is exact, the size can stay symbolic."""
+    top, bottom = float(scale).as_integer_ratio()
+    return old * top // bottom if top < 2**10 and old * top < _EXACT_IN_FLOAT32 else int(scale * np.float32(int(old)))
 
 
 def _stretches(node: Node, x: Value, scales: Value | None, targets: Value | None) -> Iterator[_Stretch]:
@@ -53,16 +66,14 @@ def _stretches(node: Node, x: Value, scales: Value | None, targets: Value | None
     if targets is not None and count(targets.shape) != 0:
         for axis, size in zip(axes, sizes(targets), strict=True):
             if size != x.shape[axis]:
-                old, new = int(x.shape[axis]), int(size)
-                yield _Stretch(axis, old, new, np.float32(new) / np.float32(old))
+                yield _Stretch(axis, x.shape[axis], size, _real(size) / _real(x.shape[axis]))
         return
     factors = np.array(node.attribute("scales", []), FLOAT32) if scales is None else known(scales)
     if factors.shape != (len(axes),) or not (factors > 0).all():
         raise ValueError(f"scales must be {len(axes)} numbers above 0, not {factors.tolist()}")
     for axis, scale in zip(axes, factors, strict=True):
         if scale != 1:
-            old = int(x.shape[axis])
-            yield _Stretch(axis, old, int(scale * np.float32(old)), scale)
+            yield _Stretch(axis, x.shape[axis], _scaled_size(x.shape[axis], scale), constant(scale))
 
 
 @translates("Resize", "Upsample")
@@ -81,8 +92,12 @@ def resize(node: Node, x: Value, *inputs: Any) -> Value:
             y = functions.resize_linear(y, stretch.positions(coordinates), stretch.axis)
         return y.cast(x.dtype)
     for stretch in stretches:
-        early_rounding = "ceil" if stretch.scale < 1 else "floor"
-        nearest = _ROUNDINGS[early_rounding if is_early else node.attribute("nearest_mode", "round_prefer_floor")]
-        places = np.clip(nearest(stretch.positions(coordinates)), 0, stretch.old - 1)
-        x = rearranged(x, partial(functions.take, indices=places, axis=stretch.axis))
+        rounding = node.attribute("nearest_mode", "round_prefer_floor")
+        if is_early:
+            rounding = "ceil" if known(stretch.scale) < 1 else "floor"
+        positions = stretch.positions(coordinates)
+        below = apply("floor", positions)
+        nearest = select(_GOES_UP[rounding](positions - below), below + 1, below)
+        places = clip(nearest, 0, _real(stretch.old - 1)).cast(INT32)
+        x = rearranged(x, partial(build.gather, indices=places, axis=stretch.axis))
     return x

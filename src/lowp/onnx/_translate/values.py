@@ -14,9 +14,11 @@ import numpy as np
 
 from lowp._graph import build, ops, reference
 from lowp._graph.functions import round_to_codes, size_as_tensor
-from lowp._graph.primitives import DTYPES, FLOAT32
-from lowp._graph.sizes import Shape, Size, Symbolic, Trace, is_fixed
+from lowp._graph.primitives import DTYPES, FLOAT32, INT32, INT64
+from lowp._graph.sizes import Shape, Size, Trace, count, is_fixed, traced
 from lowp._graph.tensor import Source, Tensor, constant, labelled
+
+_MOST_NUMBERS = 64  # in an array whose elements become symbols
 
 Value: TypeAlias = "np.ndarray | Tensor | Deferred"  # an array is a constant
 
@@ -122,8 +124,60 @@ def are_sizes(*values: Value) -> bool:
 
 
 def entries(value: Value) -> np.ndarray:
-    """Integers that are known or symbolic, as an array of objects."""
-    return value.entries if isinstance(value, Sizes) else known(value).astype(object)
+    """Integers that are known or symbolic, as an array of objects. Those of an input become new symbols."""
+    if isinstance(value, Sizes):
+        return value.entries
+    if isinstance(value, np.ndarray) or value.dtype not in (INT32, INT64) or traced(count(value.shape)) > _MOST_NUMBERS:
+        return known(value).astype(object)
+    steps, found = _moves_behind(tensor(value)), dict[Tensor, np.ndarray]()
+    if steps is None or any(traced(count(step.shape)) > _MOST_NUMBERS for step in steps):
+        if _depends_on_a_run(tensor(value)):
+            raise NotYetKnown
+        return known(value).astype(object)
+    for step in steps:
+        shape = tuple(map(int, step.shape))
+        if isinstance(step.op, ops.Input):
+            found[step] = _as_symbols(step)
+        elif isinstance(step.op, ops.Count):
+            found[step] = np.array([step.op.start + index for index in range(shape[0])], object)
+        else:
+            moved = reference.define(step.op.with_sizes(int), [found[x] for x in step.inputs], shape, step.dtype)
+            found[step] = np.asarray(moved).astype(object)
+    return found[steps[-1]]
+
+
+def _moves_behind(x: Tensor) -> list[Tensor] | None:
+    """All that `x` comes from, in order, if that only moves elements."""
+    seen, stack = set[Tensor](), [x]
+    while stack:
+        step = stack.pop()
+        if not isinstance(step.op, ops.Input | ops.Constant | ops.Count | ops.View | ops.Concatenate):
+            return None
+        stack += [source for source in step.inputs if source not in seen]
+        seen.update(step.inputs)
+    return reference.ordered([x])
+
+
+def _depends_on_a_run(x: Tensor, but_for_sizes: bool = False) -> bool:
+    seen, stack = set[Tensor](), [x]
+    while stack:
+        step = stack.pop()
+        if isinstance(step.op, ops.Input) or not (but_for_sizes or is_fixed((*step.shape, *step.op.sizes))):
+            return True
+        stack += [source for source in step.inputs if source not in seen]
+        seen.update(step.inputs)
+    return False
+
+
+def _as_symbols(source: Tensor) -> np.ndarray:
+    """A value that no symbol can have, such as a reshape's -1, stays fixed."""
+    scope = _scope.get()
+    if source not in scope.numbers:
+        values, trace = scope.fed[source], scope.trace
+        named = ((f"number {len(scope.numbers)}.{place}", value) for place, value in enumerate(values.ravel().tolist()))
+        sizes = [trace.symbol(name, value) if trace.takes(value) else value for name, value in named]
+        scope.numbers[source] = np.array(sizes, object).reshape(values.shape)
+    return scope.numbers[source]
 
 
 def sizes(value: Value) -> list[Size]:
@@ -157,6 +211,7 @@ class Scope:
     trace: Trace = field(default_factory=Trace)
     fed: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the inputs' values in the run that is traced
     pinned: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the graph holds only for these values
+    numbers: dict[Tensor, np.ndarray] = field(default_factory=dict)  # the inputs whose elements are sizes
     results: dict[Any, Any] = field(default_factory=dict)
 
     @contextmanager
@@ -188,15 +243,12 @@ def known(value: Value) -> np.ndarray:
     result = tensor(value)
     if result.value is not None:
         return result.value
-    scope, steps = _scope.get(), reference.ordered([result])
-    inputs = [step for step in steps if isinstance(step.op, ops.Input)]
-    if inputs and not all(isinstance(step.op, ops.Input | ops.View) for step in steps):
+    if _moves_behind(result) is None and _depends_on_a_run(result, but_for_sizes=True):
         raise NotYetKnown
-    for source in inputs:
-        if source not in scope.pinned:
-            scope.pinned[source] = scope.fed[source].copy()
-    for step in steps:
-        for size in (*step.shape, *getattr(step.op, "starts", ())):
-            if isinstance(size, Symbolic):
-                int(size)  # pins it
-    return reference.run([result], scope.pinned, scope.trace.values)[0]
+    scope = _scope.get()
+    for step in reference.ordered([result]):
+        if isinstance(step.op, ops.Input) and step not in scope.pinned:
+            scope.pinned[step] = scope.fed[step].copy()
+        for size in (*step.shape, *step.op.sizes):
+            int(size)  # pins it
+    return reference.run([result], scope.pinned, scope.trace.first.symbols)[0]

@@ -30,7 +30,8 @@ class BlockProduct(Record):
     bias: Pointer
     tiles: Pointer  # for 1 row, 2 rows...; only the heights that can occur are there
     unpack: Unpack
-    unpacked: Pointer  # or null, if tiles read the weights as they are
+    unpacks: Integer  # or tiles read the weights as they are
+    unpacked: Pointer
     totals: Pointer
     out: Pointer
     out_stride: Integer
@@ -66,9 +67,9 @@ def block_driver(module: Module, isa: Isa) -> None:
         packed = code.variable(job.weights + column // width * job.panel_stride)
         with code.loop(0, job.runs, job.slice_runs) as first:
             part = {"runs": (job.runs - first).min(job.slice_runs), "group_runs": job.group_runs, "table": job.table}
-            with code.when(job.unpacked != 0):
+            with code.when(job.unpacks != 0):
                 job.unpack(**part, weights=packed, target=job.unpacked)
-            weights = (job.unpacked != 0).select(job.unpacked, packed)
+            weights = (job.unpacks != 0).select(job.unpacked, packed)
             with code.loop(0, at.rows, tile_rows) as row:
                 height = (at.rows - row).min(tile_rows)
                 x = job.rounded + (at.row + row) * job.row_bytes + first * height * job.run_bytes

@@ -9,9 +9,10 @@ from lowp._cpu.ops.block_product.rounding import RUNS_AT_ONCE, RoundedRun, Round
 from lowp._cpu.ops.block_product.tile import block_tile, block_unpacker
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, threads_for
 from lowp._cpu.ops.epilogue import matrix
-from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Number, Scratch, Temporary
+from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Number, Scratch, Temporary, chosen
 from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.blocks import RUN
+from lowp._spec.symbols import Symbolic, is_zero, smaller, where
 
 # The cycles are guesses. The rest were swept on Zen 5.
 LEAST_TILES_TO_UNPACK = 5  # fewer tiles of rows each unpack the codes for themselves
@@ -54,7 +55,7 @@ def _rounding(
         ragged=Scratch(RUNS_AT_ONCE * RUN * size),
     )
     code, tasks = Code(round_rows, isa, (size, panels.format.segment)), parts(m, task_rows)
-    return Dispatch(code, RoundingTask, job, tasks, min(threads, tasks), m * row_cycles)
+    return Dispatch(code, RoundingTask, job, tasks, smaller(threads, tasks), m * row_cycles)
 
 
 def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
@@ -62,13 +63,21 @@ def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
     panel_cycles = max(panels.runs, 1) * strips * (m * _CYCLES_PER_STRIP_RUN + _CYCLES_TO_FETCH_STRIP_RUN)
     cycles = panels.count * panel_cycles
     threads = threads_for(cycles, machine.threads)
-    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
+    wanted = where(threads == 1, 1, threads * TASKS_PER_THREAD)
     most_rows = min(machine.l2_bytes // ROWS_SHARE_OF_L2 // max(row_bytes, 1), MOST_TASK_ROWS)
-    rows = even_part(m, most_rows, tile_rows, multiple=threads if panels.count < wanted else 1)
+    rows = even_part(m, most_rows, tile_rows, multiple=where(panels.count < wanted, threads, 1))
     row_blocks = parts(m, rows)
-    most_panels = min(CYCLES_PER_TASK * row_blocks // panel_cycles, parts(panels.count * row_blocks, wanted))
+    most_panels = smaller(CYCLES_PER_TASK * row_blocks // panel_cycles, parts(panels.count * row_blocks, wanted))
     columns = even_part(panels.count, most_panels) * panels.columns
     return Blocks(1, m, n, rows, columns, cycles, threads, row_unit=tile_rows)
+
+
+def _heights(m: int, rows: Number | None, tile_rows: int) -> set[int]:
+    """Those of the tiles that can occur."""
+    if type(m) is Symbolic:
+        return set(range(1, tile_rows + 1))
+    counts = range(rows.low if rows else m, m + 1)[:tile_rows]
+    return {count % tile_rows for count in counts} | {tile_rows if m >= tile_rows else 0}
 
 
 def _product(
@@ -77,17 +86,21 @@ def _product(
     isa, m, tile_rows = panels.isa, out.layout.shape[0], tile_shape(panels.isa).rows
     blocks = _blocks(panels, machine, m, row_bytes)
     tiles = blocks.rows // tile_rows
-    unpacks = panels.format.bits < 8 and tiles >= LEAST_TILES_TO_UNPACK
-    form = panels.format.unpacked() if unpacks else panels.format
-    group_bytes = panels.columns * panels.group_runs * form.run_bytes
-    slice_groups = even_part(panels.groups, SLICE_BYTES // group_bytes if tiles > 1 else panels.groups)
-    counts = range(rows.low if rows else m, m + 1)[:tile_rows]
-    heights = {count % tile_rows for count in counts} | {tile_rows if m >= tile_rows else 0}
+    unpacks = (panels.format.bits < 8) & (tiles >= LEAST_TILES_TO_UNPACK)
+    packed, unpacked = panels.format, panels.format.unpacked()
+    group_bytes = panels.columns * panels.group_runs * where(unpacks, unpacked.run_bytes, packed.run_bytes)
+    slice_groups = even_part(panels.groups, where(tiles > 1, SLICE_BYTES // group_bytes, panels.groups))
+    heights = _heights(m, rows, tile_rows)
+
+    def tile(height: int) -> TileOfHeight:
+        options = [Code(block_tile, isa, (packed, height, True)), Code(block_tile, isa, (unpacked, height, False))]
+        return TileOfHeight(tile=chosen(unpacks, options) if height in heights else None)
+
     job = BlockProduct(
         grid=blocks.grid(Axis, [], rows),
         rounded=rounded,
         row_bytes=row_bytes,
-        run_bytes=RoundedRun.size(form.segment),
+        run_bytes=RoundedRun.size(packed.segment),
         weights=Constant(panels.data),
         panel_stride=panels.groups * panels.group_stride,
         runs=panels.runs,
@@ -96,13 +109,11 @@ def _product(
         slice_stride=slice_groups * panels.group_stride,
         table=None if panels.table is None else Constant(panels.table),
         bias=Constant(panels.bias),
-        tiles=[
-            TileOfHeight(tile=Code(block_tile, isa, (form, height, not unpacks)) if height in heights else None)
-            for height in range(1, tile_rows + 1)
-        ],
-        unpack=Code(block_unpacker, isa, (panels.format,)) if unpacks else None,
-        unpacked=Scratch(slice_groups * group_bytes) if unpacks else None,
-        totals=Scratch(F32.size * panels.columns * min(blocks.rows, m)),
+        tiles=[tile(height) for height in range(1, tile_rows + 1)],
+        unpack=None if is_zero(unpacks) else Code(block_unpacker, isa, (packed,)),
+        unpacks=unpacks,
+        unpacked=None if is_zero(unpacks) else Scratch(where(unpacks, slice_groups * group_bytes, 0)),
+        totals=Scratch(F32.size * panels.columns * smaller(blocks.rows, m)),
         out=out.start,
         out_stride=out.layout.strides[0],
     )

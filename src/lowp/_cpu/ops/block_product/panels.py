@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowp import _store
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts
@@ -88,9 +89,9 @@ def panel_columns(isa: Isa) -> int:
 
 
 class Panels:
-    """One layer's packed weights and bias."""
+    """One layer's packed weights and bias. If it `shares` them, weights that the store has are not packed again."""
 
-    def __init__(self, isa: Isa, weights: BlockArrays, bias: np.ndarray | None) -> None:
+    def __init__(self, isa: Isa, weights: BlockArrays, bias: np.ndarray | None, shares: bool = False) -> None:
         self.isa, self.shape, self.runs, self.block_size = (
             isa,
             weights.shape,
@@ -107,9 +108,14 @@ class Panels:
         self.has_bias, self.bias = bias is not None, memory.empty(self.count * self.columns, np.float32)
         self.bias[:] = 0
         self.bias[: self.shape[1]] = 0 if bias is None else bias
+        recipe = "panels", self.columns, self._flip, *weights
+        self.data = _store.shared(lambda: self._packed(weights), *recipe) if shares else self._packed(weights)
+
+    def _packed(self, weights: BlockArrays) -> np.ndarray:
         self.data = memory.empty(self.count * self.groups * self.group_stride)
         self.data[:] = 0
         self._fill(weights)
+        return self.data
 
     @property
     def nbytes(self) -> int:

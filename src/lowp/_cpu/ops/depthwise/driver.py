@@ -58,7 +58,7 @@ class Ring(Record):
     pixel_stride: Integer
     extra_pixels: Integer  # in a phase, beyond one for each output
     bundle_stride: Integer
-    tap_offsets: Pointer  # of each column of taps, within a line
+    taps: Pointer  # for each column of taps, two int64: its phase, and its pixel within that
 
 
 class Depthwise(Record):
@@ -176,7 +176,8 @@ def depthwise(module: Module, isa: Isa, kind: StageKind, group: int, wide: bool)
         with code.loop(0, down.taps) as row:
             start = ring_line(top + row * down.dilation)
             with code.loop(0, across.taps) as column:
-                offset = (ring.tap_offsets + WORD * column).load(I64)
+                phase, pixel = ((ring.taps + WORD * (2 * column + field)).load(I64) for field in range(2))
+                offset = phase * ring.phase_stride + pixel * ring.pixel_stride
                 (job.taps + WORD * (row * across.taps + column)).store(start + size * offset)
         multiply_line(job=job, **block, worker=task.worker, size=pixels * ring.pixel_stride)
         finished = Runs(job.results, ring.pixel_stride * kind.result_bytes)

@@ -63,7 +63,7 @@ class DepthwiseFilters:
             pixel_stride=channels,
             extra_pixels=extra,
             bundle_stride=bundle * channels,
-            tap_offsets=Constant(tap_phases * phase_stride + pixels * channels),
+            taps=Constant(np.stack([tap_phases, pixels], axis=1)),
         )
 
     def lower(self, machine: Machine, window: Window, x: Array, zero: int, out: Array) -> Dispatch:

@@ -9,6 +9,7 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, threads_for
 from lowp._cpu.ops.depthwise.driver import element_bytes, tile_bundles
 from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._spec.symbols import larger, smaller, where
 from lowp._spec.window import Window
 
 _RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
@@ -70,7 +71,7 @@ def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threa
     cycles = columns * out_height * line_cycles
     threads = threads_for(cycles, threads)
     # Threads split the lines, as the layers before and after will, unless they would share too many.
-    shares = parts(threads, max(images if out_height >= threads * ring_lines else columns, 1))
+    shares = parts(threads, larger(where(out_height >= threads * ring_lines, images, columns), 1))
     lines = even_part(out_height, CYCLES_PER_TASK // line_cycles, 1, shares)
     tasks = columns * parts(out_height, lines)
-    return Plan(lines, pixels, channels, tasks, max(1, min(threads, tasks)), cycles)
+    return Plan(lines, pixels, channels, tasks, larger(1, smaller(threads, tasks)), cycles)

@@ -11,6 +11,7 @@ from lowp._cpu.ops.product import small
 from lowp._cpu.ops.product.lower import Product
 from lowp._cpu.ops.product.weights import PackedWeights
 from lowp._cpu.program import Array, Dispatch, Machine, Number
+from lowp._spec.symbols import is_one
 
 _LEAST_ROWS_TO_TRANSPOSE = 16  # a guess
 
@@ -42,7 +43,7 @@ def lower(
         k, n = b.layout.shape[-2:]
         if small.suits(path, a, k, n, epilogue):
             return Lowered(small.lower(kernel.isa, machine, path, a, b, epilogue, out), None)
-        if n == 1 and not epilogue.weight_terms.zero_column_stride:
+        if is_one(n) and not epilogue.weight_terms.zero_column_stride:
             path, a, b, epilogue, out = _with_more_columns(path, a, b, epilogue, out)
     product = Product(kernel.for_bytes, machine, path, a, b, epilogue, out)
     return Lowered(product.dispatch(late_rows), product)

@@ -17,8 +17,9 @@ from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value, concatenate
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
 from lowp._cpu.ops.stage import VECTORS_AT_ONCE, HeldStage, StageCode, StageKind, wide_type
-from lowp._cpu.program import Code, Scratch, Worker, report_overflow
+from lowp._cpu.program import Code, Scratch, Worker, chosen, report_overflow
 from lowp._cpu.sizes import parts
+from lowp._spec.symbols import is_zero
 
 
 class Tiles(Record):
@@ -31,8 +32,10 @@ class Tiles(Record):
     def of(cls, micro: Microkernel, columns: int) -> Tiles:
         whole_panels, other_strips = divmod(parts(columns, micro.strip_columns), micro.tile_strips)
         return cls(
-            whole=Code(tiles, micro, (micro.tile_strips,)) if whole_panels else None,
-            narrow=Code(tiles, micro, (other_strips,)) if other_strips else None,
+            whole=Code(tiles, micro, (micro.tile_strips,)) if not is_zero(whole_panels) else None,
+            narrow=chosen(
+                other_strips, [None, *(Code(tiles, micro, (strips,)) for strips in range(1, micro.tile_strips))]
+            ),
         )
 
     def multiply(self, micro: Microkernel, strips: Value, **operands: Operand) -> None:

@@ -104,7 +104,7 @@ def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int
             down=Slide.of(window, 0, x.layout),
             across=Slide.of(window, 1, x.layout),
             channels=channels,
-            taps_adjoin=pixel_stride == channels * channel_stride and window.dilation[1] == 1,
+            taps_adjoin=(pixel_stride == channels * channel_stride) & (window.dilation[1] == 1),
             flip=flip,
             padding=padding,
             padding_shift=8 * byte,

@@ -10,6 +10,7 @@ from lowp._cpu.llvm.ir import I64
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, CYCLES_PER_THREAD, Blocks, threads_for
 from lowp._cpu.program import Machine
 from lowp._cpu.sizes import even_part, parts, round_up, row_stride
+from lowp._spec.symbols import larger, smaller, where
 
 MAX_SLICE_DEPTH = 8192  # its raw sums fit int32, and a panel of it fits a level 2 cache
 _TASKS_PER_THREAD = 8  # so that a quick thread can relieve a slow one
@@ -19,7 +20,7 @@ _MOST_TOTALS_BYTES = 1 << 20
 _LEAST_ROWS_PER_THREAD = 8
 _CYCLES_TO_REBALANCE = 400_000  # in less, stealing a task costs more in cache than it gains
 _TALL = 4  # with this many times more rows than columns, each thread gets two blocks
-_WORTHWHILE_BALANCE = 0.95
+_WORTHWHILE_BALANCE = 95  # percent
 
 # What a cycle does, beside multiplying
 _WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
@@ -41,7 +42,7 @@ class Shape(NamedTuple):
 
 
 def slice_depth(k: int) -> int:
-    return even_part(k, MAX_SLICE_DEPTH, CHUNK_DEPTH) if k > MAX_SLICE_DEPTH else max(k, 1)
+    return even_part(k, MAX_SLICE_DEPTH, CHUNK_DEPTH) if k > MAX_SLICE_DEPTH else larger(k, 1)
 
 
 def product_cycles(micro: Microkernel, shape: Shape) -> int:
@@ -54,58 +55,60 @@ def product_cycles(micro: Microkernel, shape: Shape) -> int:
     return shape.matrices * (multiplying + moving + _CYCLES_PER_MATRIX)
 
 
-def _busiest_share(size: int, unit: int, threads: int) -> float:
+def _busiest(size: int, unit: int, threads: int) -> int:
     """The most that one thread does, when `size` is dealt out in whole units."""
-    return min(parts(parts(size, unit), threads) * unit / max(size, 1), 1)
+    return smaller(parts(parts(size, unit), threads) * unit, size)
 
 
 def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
     m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_unit)
     cycles = product_cycles(micro, shape)
     threads = threads_for(cycles, machine.threads)
-    sharing = parts(threads, max(shape.matrices, 1))  # threads on one matrix
-    most_rows, row_unit = (max(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))
+    sharing = parts(threads, larger(shape.matrices, 1))  # threads on one matrix
+    most_rows, row_unit = (larger(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))
 
     # Threads split the rows of A and of the result, or else B, whichever is larger. Each reads all of the other.
-    by_rows = m > most_rows or (m > n if shape.packs_b else m * (shape.k + n) > shape.k * n)
-    if not shape.packs_b and m >= _LEAST_ROWS_PER_THREAD * sharing:  # or rows, if B's few panels would leave one idle
-        by_columns = _busiest_share(n, micro.tile_columns, sharing)
-        by_rows |= _busiest_share(m, row_unit, sharing) < _WORTHWHILE_BALANCE * by_columns
-    row_shares = 2 * sharing if sharing > 1 and m > _TALL * n else sharing
-    rows = even_part(m, most_rows, row_unit, row_shares if by_rows else 1)
-    row_blocks = max(parts(m, rows), 1)
+    by_rows = (m > most_rows) | (m > n if shape.packs_b else m * (shape.k + n) > shape.k * n)
+    if not shape.packs_b:  # or rows, if B's few panels would leave one idle
+        row_load, column_load = _busiest(m, row_unit, sharing) * n, _busiest(n, micro.tile_columns, sharing) * m
+        by_rows |= (m >= _LEAST_ROWS_PER_THREAD * sharing) & (100 * row_load < _WORTHWHILE_BALANCE * column_load)
+    row_shares = where((sharing > 1) & (m > _TALL * n), 2 * sharing, sharing)
+    rows = even_part(m, most_rows, row_unit, where(by_rows, row_shares, 1))
+    row_blocks = larger(parts(m, rows), 1)
 
-    most_columns = [CYCLES_PER_TASK * micro.products_per_cycle // (max(rows, _LEAST_ROWS_PER_THREAD) * depth)]
+    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (larger(rows, _LEAST_ROWS_PER_THREAD) * depth)
     if shape.packs_b:
-        used_once = row_blocks == 1 and not shape.wide  # so each panel may as well be found in the cache
-        room = machine.l2_bytes // _SHARE_OF_L2_FOR_B_USED_ONCE if used_once else _MOST_PACKED_B_BYTES
-        most_columns.append(room * micro.strip_columns // micro.strip_bytes(depth))
+        used_once = (row_blocks == 1) & (not shape.wide)  # so each panel may as well be found in the cache
+        room = where(used_once, machine.l2_bytes // _SHARE_OF_L2_FOR_B_USED_ONCE, _MOST_PACKED_B_BYTES)
+        most_columns = smaller(most_columns, room * micro.strip_columns // micro.strip_bytes(depth))
     if shape.wide:
-        most_columns.append(_MOST_TOTALS_BYTES // (I64.size * rows))
-    if threads > 1 and not (by_rows and (shape.packs_b or cycles < _CYCLES_TO_REBALANCE)):
-        tasks = max(min(_TASKS_PER_THREAD * threads, cycles // CYCLES_PER_THREAD), threads)
-        column_blocks = parts(tasks, shape.matrices * row_blocks)
-        most_columns.append(round_up(parts(n, column_blocks), micro.tile_columns))
-    columns = even_part(n, min(most_columns), micro.tile_columns, 1 if by_rows else sharing)
+        most_columns = smaller(most_columns, _MOST_TOTALS_BYTES // (I64.size * rows))
+    if machine.threads > 1:
+        tasks = larger(smaller(_TASKS_PER_THREAD * threads, cycles // CYCLES_PER_THREAD), threads)
+        column_blocks = parts(tasks, larger(shape.matrices * row_blocks, 1))
+        balanced = smaller(most_columns, round_up(parts(n, column_blocks), micro.tile_columns))
+        rows_suffice = by_rows & (shape.packs_b | (cycles < _CYCLES_TO_REBALANCE))
+        most_columns = where((threads == 1) | rows_suffice, most_columns, balanced)
+    columns = even_part(n, most_columns, micro.tile_columns, where(by_rows, 1, sharing))
     return Blocks(shape.matrices, m, n, rows, columns, cycles, threads, row_unit, columns_outer=shape.packs_b)
 
 
 def suits_streaming(micro: Microkernel, shape: Shape, transposed: bool) -> bool:
     """Whether an unprepared B, contiguous along its columns if `transposed` or else its rows, is best left unpacked."""
     if transposed:
-        return shape.k >= micro.isa.vector_bytes and min(shape.m, shape.n) <= _MOST_STREAMED_ROWS
-    return shape.n >= micro.isa.vector_bytes and shape.m <= _MOST_STREAMED_ROWS
+        return bool((shape.k >= micro.isa.vector_bytes) & (smaller(shape.m, shape.n) <= _MOST_STREAMED_ROWS))
+    return bool((shape.n >= micro.isa.vector_bytes) & (shape.m <= _MOST_STREAMED_ROWS))
 
 
 def plan_stream(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
     m, n, width = shape.m, shape.n, micro.isa.vector_bytes
     passes = m * shape.planes + 1  # over B; one is for its column sums
-    multiplying = passes * shape.k * max(n, _MOST_STREAMED_ROWS) // (2 * width)
+    multiplying = passes * shape.k * larger(n, _MOST_STREAMED_ROWS) // (2 * width)
     cycles = shape.matrices * (multiplying + m * (n + _CYCLES_PER_STREAMED_ROW) + _CYCLES_PER_MATRIX)
     threads = threads_for(cycles, machine.threads)
-    sharing = parts(threads, max(shape.matrices, 1))
-    most_rows = max(_STREAMED_A_BYTES // (shape.planes * row_stride(slice_depth(shape.k))), _MOST_STREAMED_ROWS)
-    rows = even_part(m, most_rows, 1, sharing if m > n else 1)
+    sharing = parts(threads, larger(shape.matrices, 1))
+    most_rows = larger(_STREAMED_A_BYTES // (shape.planes * row_stride(slice_depth(shape.k))), _MOST_STREAMED_ROWS)
+    rows = even_part(m, most_rows, 1, where(m > n, sharing, 1))
     # Long runs of B's rows suit the prefetcher.
-    columns = even_part(n, _STREAMED_SUMS // (rows * shape.planes + 1), width, 1 if m > n else sharing)
+    columns = even_part(n, _STREAMED_SUMS // (rows * shape.planes + 1), width, where(m > n, 1, sharing))
     return Blocks(shape.matrices, m, n, rows, columns, cycles, threads)

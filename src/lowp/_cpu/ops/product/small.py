@@ -109,10 +109,12 @@ def small_products(module: Module, isa: Isa, kind: StageKind) -> None:
 
 
 def suits(path: Walk, a: Array, k: int, n: int, epilogue: Epilogue) -> bool:
-    if not path.axes or path.axes[0]["length"] < _LEAST_MATRICES or path.axes[0].get("b_zero"):
+    if not path.axes or path.axes[0].get("b_zero"):
         return False
     is_plain = a.layout.dtype.itemsize == 1 and not epilogue.wide and not epilogue.row_strides
-    return is_plain and 0 < path.m * k * n <= _MOST_PRODUCTS and (path.m + n) * k <= _MOST_VALUES
+    products, values = path.m * k * n, (path.m + n) * k
+    is_small = (products > 0) & (products <= _MOST_PRODUCTS) & (values <= _MOST_VALUES)
+    return is_plain and bool(is_small & (path.axes[0]["length"] >= _LEAST_MATRICES))
 
 
 def lower(isa: Isa, machine: Machine, path: Walk, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Dispatch:

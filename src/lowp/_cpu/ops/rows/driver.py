@@ -21,6 +21,10 @@ class Start(Record):
     data: Pointer
 
 
+class Word(Record):
+    value: Integer
+
+
 class Rows(Record):
     grid: Grid
     starts: Pointer  # of each operand, then of scratch for each node that is kept, then for `lane_sums`

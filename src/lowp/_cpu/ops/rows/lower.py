@@ -12,8 +12,9 @@ from lowp._cpu.llvm.ir import F32
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Grid, threads_for
 from lowp._cpu.ops.rows import driver
 from lowp._cpu.ops.rows.expression import LANES, STRIDED, Expression, Passes
-from lowp._cpu.program import Code, Constant, Dispatch, Late, Machine, Scratch
+from lowp._cpu.program import Code, Dispatch, Late, Machine, Scratch
 from lowp._cpu.sizes import parts, round_up
+from lowp._spec.symbols import is_zero, larger, smaller, where
 
 # Guesses
 _CYCLES_PER_PASS, _CYCLES_PER_MATRIX = 20, 50
@@ -31,7 +32,8 @@ class RowKernel:
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
         self._lane_sums = len(driver.lane_sums(expression))
         strided = sum(access.next_column == STRIDED for access in expression.operands)
-        self._cycles_per_element = (sum(passes.streams) + len(expression.operands)) / (2 * isa.lanes) + strided
+        self._elements_at_once = 2 * isa.lanes
+        self._cycles = sum(passes.streams) + len(expression.operands) + strided * self._elements_at_once  # for those
 
     def lower(
         self, constants: Late, machine: Machine, starts: Sequence[Late], axes: Sequence[Sequence[int]]
@@ -40,20 +42,22 @@ class RowKernel:
         n, m, *batch = (axis[0] for axis in axes)
         matrices = math.prod(batch)
         splits_rows, splits_columns = not self._across, self._across or not self._reduces
-        if not matrices or (splits_rows and not m) or (splits_columns and not n):
+        pieces = matrices * (m if splits_rows else 1) * (n if splits_columns else 1)
+        if is_zero(pieces):
             return []
-        row_cycles = n * self._cycles_per_element + self._passes * _CYCLES_PER_PASS
-        cycles = matrices * (int(m * row_cycles) + _CYCLES_PER_MATRIX)
+        row_cycles = n * self._cycles + self._passes * _CYCLES_PER_PASS * self._elements_at_once
+        cycles = matrices * (m * row_cycles // self._elements_at_once + _CYCLES_PER_MATRIX)
         threads = threads_for(cycles, machine.threads)
-        blocks = parts(max(_TASKS_PER_THREAD * threads * (threads > 1), parts(cycles, CYCLES_PER_TASK)), matrices)
-        row_blocks = min(blocks, m) if splits_rows else 1
-        columns = round_up(parts(n, parts(blocks, row_blocks)), self._width) if splits_columns else max(n, 1)
+        wanted = larger(where(threads > 1, _TASKS_PER_THREAD * threads, 1), parts(cycles, CYCLES_PER_TASK))
+        blocks = parts(wanted, larger(matrices, 1))
+        row_blocks = larger(smaller(blocks, m), 1) if splits_rows else 1
+        columns = larger(round_up(parts(n, parts(blocks, row_blocks)), self._width) if splits_columns else n, 1)
         grid = Grid(
-            m=max(m, 1),  # a reduction of no rows still has results
+            m=larger(m, 1),  # a reduction of no rows still has results
             n=n,
             row_blocks=row_blocks,
             row_unit=1,
-            column_blocks=(column_blocks := max(parts(n, columns), 1)),
+            column_blocks=(column_blocks := larger(parts(n, columns), 1)),
             block_columns=columns,
             columns_outer=False,
             axes=None,
@@ -64,9 +68,9 @@ class RowKernel:
         job = driver.Rows(
             grid=grid,
             starts=[driver.Start(data=start) for start in (*starts, *map(Scratch, scratch))],
-            axes=Constant(np.array(axes, np.int64)),
+            axes=[driver.Word(value=word) for axis in axes for word in axis],
             axis_count=len(axes),
             constants=constants,
         )
-        tasks = matrices * row_blocks * column_blocks
-        return [Dispatch(self._code, driver.RowsTask, job, tasks, min(threads, tasks), cycles)]
+        tasks = where(pieces, matrices * row_blocks * column_blocks, 0)
+        return [Dispatch(self._code, driver.RowsTask, job, tasks, larger(smaller(threads, tasks), 1), cycles)]

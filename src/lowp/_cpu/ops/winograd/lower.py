@@ -20,6 +20,7 @@ from lowp._cpu.ops.winograd.transforms import OUTPUT_SIDE, POSITIONS
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch
 from lowp._cpu.sizes import CACHE_LINE, even_part, parts, round_up
 from lowp._spec.checks import INT16, INT32
+from lowp._spec.symbols import where
 from lowp._spec.window import Window
 
 MOST_PACKED_BYTES = 32 << 20
@@ -110,10 +111,10 @@ def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], bytes_per_pa
     most = min(max(cached, _LEAST_BLOCK_PATCHES), _MOST_BLOCK_PATCHES)
     # Every block reads all of its columns' weights, so threads split the columns rather than make blocks small.
     panels = parts(form.n, micro.tile_columns)
-    by_columns = patches < threads * _LEAST_BLOCK_PATCHES * 2 and (panels % threads == 0 or panels > 4 * threads)
-    rows = even_part(patches, most, _PATCH_UNIT, 1 if by_columns else threads)
+    by_columns = (patches < threads * _LEAST_BLOCK_PATCHES * 2) & ((panels % threads == 0) | (panels > 4 * threads))
+    rows = even_part(patches, most, _PATCH_UNIT, where(by_columns, 1, threads))
     most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (rows * POSITIONS * form.channels)
-    columns = even_part(form.n, most_columns, micro.tile_columns, threads if by_columns else 1)
+    columns = even_part(form.n, most_columns, micro.tile_columns, where(by_columns, threads, 1))
     return Blocks(1, patches, form.n, rows, columns, cycles, threads, _PATCH_UNIT, columns_outer=by_columns)
 
 
