@@ -93,7 +93,7 @@ def test_a_symbolic_batch_of_one_broadcasts():
 
 def check_block_product(counts):
     rng, (trace, m) = np.random.default_rng(3), symbols(m=1)
-    weights = lowp.BlockWeights(codes(rng, (96, 150)) // 16, rng.random((3, 150), np.float32))
+    weights = lowp.BlockWeights(codes(rng, (96, 150)) // 16, rng.random((3, 150), np.float32), block_size=32)
     x, layer = placeholder("x", [m, 96], np.float32), lowp.Dense(weights)
     model = Model([x], [build.block_product(x, weights._arrays)], trace)
     for count in counts:

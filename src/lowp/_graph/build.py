@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lowp._graph import ops
-from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, NUMBERS, UINT8
+from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INTEGERS, NUMBERS, UINT8
 from lowp._graph.sizes import Shape, Size, as_shape, broadcast_shapes, count, equal, is_zero, same
 from lowp._graph.tensor import Coding, Tensor, as_tensor, make
 from lowp._spec import checks
@@ -35,11 +35,6 @@ def _shared_coding(x: Tensor) -> Coding | None:
 
 def _replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def consecutive(start: Size, length: Size) -> Tensor:
-    """int64 from `start` on."""
-    return make(ops.Count(*as_shape([start])), [], as_shape([length]), INT64)
 
 
 def reshape(x: Tensor, shape: Iterable[Any]) -> Tensor:

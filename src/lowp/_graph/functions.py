@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import build
+from lowp._graph.operators.count import consecutive
 from lowp._graph.primitives import FLOAT32, INT32, UINT8
 from lowp._graph.sizes import Size, Symbolic, count
 from lowp._graph.tensor import Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
@@ -140,12 +141,12 @@ def size_as_tensor(size: Size, dtype: Any) -> Tensor:
     """A 0-D tensor that holds `size`, without pinning it."""
     if not isinstance(size, Symbolic):
         return constant(size, dtype)
-    return build.reshape(build.consecutive(size, 1), ()).cast(dtype)
+    return build.reshape(consecutive(size, 1), ()).cast(dtype)
 
 
 def arange(size: Size, dtype: Any) -> Tensor:
     """0 to `size - 1`."""
-    return build.consecutive(0, size).cast(dtype)
+    return consecutive(0, size).cast(dtype)
 
 
 def without_axes(x: Tensor, axes: Collection[int]) -> Tensor:

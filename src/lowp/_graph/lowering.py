@@ -35,15 +35,7 @@ class Prepared(NamedTuple):
     places: Sequence[Place]
     constants: Sequence[cpu.Late]
     form: Hashable
-    product: cpu.IntegerProduct | cpu.Convolution | None = None  # which knows if it can overflow, once it is lowered
-
-
-class _Operator(NamedTuple):
-    name: str
-    lower: Callable[..., list[cpu.Dispatch]]  # of the machine, the operands and `out`
-    form: Hashable = None  # None if it is like no other
-    constants: Sequence[cpu.Late] = ()
-    product: cpu.IntegerProduct | cpu.Convolution | None = None
+    overflow_message: Callable[[], str | None] = lambda: None
 
 
 class _Frame:
@@ -120,11 +112,11 @@ def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu
     axes = loop.axes(operands)
     if transposing := _as_transpose(loop, axes):
         axes, size = transposing, operands[0].dtype.itemsize
-        operator = _Operator("transpose", partial(cpu.transpose.lower, kernel.isa, size), size)
+        operator = ops.Native("transpose", partial(cpu.transpose.lower, kernel.isa, size), size)
     else:
         expression, constants = _expression(loop, operands, axes)
         name = "copy" if len(loop.terms) == 1 else "map" if loop.reduced is None else "reduce"
-        operator = _Operator(name, partial(row_kernel(expression).lower, constants), expression, [constants])
+        operator = ops.Native(name, partial(row_kernel(expression).lower, constants), expression, [constants])
 
     key = operator.form, *map(form, axes)
     return Prepared(
@@ -144,42 +136,42 @@ class Lowering:
             prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
             self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
-    def _product(self, call: Call, op: ops.Product) -> _Operator:
+    def _product(self, call: Call, op: ops.Product) -> ops.Native:
         a, b, zero_point, *_ = call.tensor.inputs
         weights = None if call.operands[1] else b.value
         known = None if zero_point.value is None else int(zero_point.value)
         example = cpu.Spec(a.shape, a.dtype)
         product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
-        return _Operator("product", product.lower, product.form, product.constants, product)
+        return ops.Native("product", product.lower, product.form, product.constants, lambda: product.overflow_message)
 
-    def _convolution(self, call: Call, op: ops.Convolution) -> _Operator:
+    def _convolution(self, call: Call, op: ops.Convolution) -> ops.Native:
         w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:])
         assert w is not None
         assert zero_point is not None
         terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
         convolution = cpu.Convolution(self.kernel, w, op.window, op.groups, *terms)
-        return _Operator("convolution", convolution.lower, product=convolution)
+        return ops.Native("convolution", convolution.lower, overflow_message=lambda: convolution.overflow_message)
 
-    def _operator(self, call: Call) -> _Operator:
+    def _operator(self, call: Call) -> ops.Native:
         isa = self.kernel.isa
         match op := call.tensor.op:
             case ops.Pool():
-                return _Operator(
+                return ops.Native(
                     "pool", lambda machine, x, out: cpu.pool.lower(isa, machine, op.kind, op.window, x, out)
                 )
             case ops.Gather():
-                return _Operator(
+                return ops.Native(
                     "gather", lambda machine, *x, out: cpu.gather.lower(isa, machine, op.axis, x[0], x[1], out)
                 )
-            case ops.Count():
-                return _Operator("count", partial(cpu.count.lower, isa, op.start))
+            case ops.Operator():
+                return op.prepare(self.kernel, call.tensor)
             case ops.MatMul():
-                return _Operator("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
+                return ops.Native("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
             case ops.Product():
                 return self._product(call, op)
             case ops.BlockProduct():
                 blocks = cpu.BlockLayer(isa, op.weights, op.bias)
-                return _Operator("block product", blocks.lower, blocks.form, blocks.constants)
+                return ops.Native("block product", blocks.lower, blocks.form, blocks.constants)
             case ops.Convolution():
                 return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
@@ -195,7 +187,9 @@ class Lowering:
         layouts = tuple(place and (place.dtype, form(place.shape), form(place.strides)) for place in operands)
         key = call.tensor if operator.form is None else (operator.form, layouts)
         places = [*filter(None, operands)]
-        return Prepared(call.tensor.label, operator.name, lower, places, operator.constants, key, operator.product)
+        return Prepared(
+            call.tensor.label, operator.name, lower, places, operator.constants, key, operator.overflow_message
+        )
 
     def plan(
         self, machine: cpu.Machine, interface: cpu.Interface, assumptions: Sequence[Assumptions], timed: bool = False
@@ -212,7 +206,7 @@ class Lowering:
         read_clock(0)
         for number, step in enumerate(self.steps, 1):
             lowered = frame.dispatches(step)
-            message = step.product.overflow_message if step.product else None
+            message = step.overflow_message()
             nodes = (
                 ", ".join(f"node {name!r} ({kind})" for name, kind in step.label)
                 if message or step.name == "gather"

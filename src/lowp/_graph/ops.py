@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from lowp._graph.sizes import Size
 from lowp._spec.blocks import BlockArrays
 from lowp._spec.stages import Stage
 from lowp._spec.window import Window
+
+if TYPE_CHECKING:
+    from lowp._cpu import models as cpu
+    from lowp._graph.tensor import Tensor
 
 LANES = 16  # the running results of a `Reduce`: one logical vector, whatever the CPU's width
 
@@ -40,6 +44,36 @@ def _each_size(function: Callable[[Size], Any], value: Any) -> Any:
     return Window(*items) if isinstance(value, Window) else tuple(items)
 
 
+class Native(NamedTuple):
+    """An operator, prepared for a kernel. Those of equal `form` and layouts lower alike, but for their `constants`."""
+
+    name: str
+    lower: Callable[..., list[cpu.Dispatch]]  # of the machine, each operand's `Array` and `out`
+    form: Hashable = None  # None if it is like no other
+    constants: Sequence[cpu.Late] = ()
+    overflow_message: Callable[[], str | None] = lambda: None  # once it is lowered
+
+
+class Operator(Op):
+    """One that is a step of its own, and says all about itself. See `operators/`."""
+
+    def define(self, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        """Its result in NumPy. Its own sizes are fixed by then."""
+        raise NotImplementedError
+
+    def prepare(self, kernel: cpu.Kernel, tensor: Tensor) -> Native:
+        """Packs whatever it keeps."""
+        raise NotImplementedError
+
+    def contiguous_axis(self, number: int) -> int | None:
+        """The axis along which native code needs this input's elements to adjoin. Otherwise it is copied first."""
+        return None
+
+    def is_quick_to_define(self, tensor: Tensor) -> bool:
+        """Whether NumPy should fold it if its inputs are constant."""
+        return True
+
+
 @dataclass(frozen=True, eq=False)
 class Input(Op):
     name: str
@@ -48,14 +82,6 @@ class Input(Op):
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     value: np.ndarray  # with any strides, and never written to
-
-
-@dataclass(frozen=True, eq=False)
-class Count(Op):
-    """A vector of consecutive int64. It is how a symbolic size becomes a value."""
-
-    start: Size
-    sized = ("start",)
 
 
 class View(Op):

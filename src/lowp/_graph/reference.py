@@ -65,8 +65,8 @@ def define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dty
     match op:
         case ops.Constant():
             return op.value
-        case ops.Count():
-            return op.start + np.arange(shape[0], dtype=dtype)
+        case ops.Operator():
+            return op.define(inputs, shape)
         case ops.Reshape():
             return inputs[0].reshape(shape)
         case ops.Transpose():

@@ -224,7 +224,9 @@ class _Opened:
 
     def __init__(self, content: Content | None) -> None:
         self.kernel = cpu.choose_kernel(None)
-        self.journal = content and cpu.Journal(("legs", content.digest, self.kernel), content.arrays)
+        self.journal = None
+        if content and content.arrays:  # a graph without weights is more likely a one-off than a model
+            self.journal = cpu.Journal(("legs", content.digest, self.kernel), content.arrays)
         self.stored: dict[Hashable, list[tuple[Route, cpu.Plan]]] = {}
         for legs, weights in self.journal.read() if self.journal else ():
             _store.restore(weights)

@@ -11,6 +11,7 @@ import numpy as np
 from lowp._graph import ops, reference
 from lowp._graph.fusion import Call, Fusion
 from lowp._graph.loops import Loop
+from lowp._graph.operators.count import Count
 from lowp._graph.places import Buffer, Place, long_axes
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.sizes import form, is_zero, same
@@ -218,7 +219,7 @@ class Schedule:
                 fusion.places[tensor] = self._pad(tensor, op)
             case ops.Input():
                 raise ValueError(f"the outputs depend on {op.name!r}, which is not among the inputs")
-            case ops.Count():
+            case Count():
                 key = form((op.start, *tensor.shape))
                 fusion.places[tensor] = self._counts[key] = self._counts.get(key) or self._call(tensor)
             case _:
@@ -278,12 +279,10 @@ class Schedule:
 
     def _operands(self, tensor: Tensor) -> tuple[Place | None, ...]:
         place, op = self._fusion.place, tensor.op
-        if isinstance(op, ops.Convolution | ops.Pool):
-            images = place(tensor.inputs[0])
-            return (images if images.is_contiguous_along(3) else self._fusion.copy(images, None, tensor.label),)
-        if isinstance(op, ops.BlockProduct):
-            rows = place(tensor.inputs[0])
-            return (rows if rows.is_contiguous_along(1) else self._fusion.copy(rows, None, tensor.label),)
+        if isinstance(op, ops.Operator):
+            return tuple(self._adjoining(x, op.contiguous_axis(i), tensor) for i, x in enumerate(tensor.inputs))
+        if isinstance(op, ops.Convolution | ops.Pool | ops.BlockProduct):
+            return (self._adjoining(tensor.inputs[0], -1, tensor),)
         if isinstance(op, ops.Product):
             a, b, zero_point, *factor = tensor.inputs
             late_b = None if b.value is not None and b.ndim == 2 else self._over_batch(b, tensor)
@@ -292,6 +291,13 @@ class Schedule:
         if isinstance(op, ops.MatMul):
             return tuple(self._over_batch(operand, tensor) for operand in tensor.inputs)
         return tuple(map(place, tensor.inputs))
+
+    def _adjoining(self, operand: Tensor, axis: int | None, reader: Tensor) -> Place:
+        place = self._fusion.place(operand)
+        if axis is None or place.is_contiguous_along(axis):
+            return place
+        outer = [each for each in range(operand.ndim) if each != axis % operand.ndim]
+        return self._fusion.copy(place, [*outer, axis % operand.ndim], reader.label)
 
     def _over_batch(self, operand: Tensor, product: Tensor) -> Place:
         """A symbolic size may be one that broadcasts, which only its stride can then show."""

@@ -145,7 +145,7 @@ def folded(tensor: Tensor) -> Tensor:
         if not isinstance(source.op, ops.Constant):
             return tensor
         values.append(source.op.value)
-    if not (values or isinstance(op, ops.Count)) or not is_fixed((*tensor.shape, *op.sizes)):
+    if not (values or isinstance(op, ops.Operator)) or not is_fixed((*tensor.shape, *op.sizes)):
         return tensor
     if not _is_worth_folding(tensor, values):
         return tensor
@@ -156,6 +156,8 @@ def folded(tensor: Tensor) -> Tensor:
 def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
     size, op = count(tensor.shape), tensor.op
     if isinstance(op, ops.MatMul) and size * values[0].shape[-1] > _MOST_FOLDED_PRODUCTS:
+        return False
+    if isinstance(op, ops.Operator) and not op.is_quick_to_define(tensor):
         return False
     takes_no_memory = isinstance(op, ops.Transpose | ops.Slice) or (
         isinstance(op, ops.Reshape) and values[0].flags.c_contiguous

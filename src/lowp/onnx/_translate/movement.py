@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lowp._graph import build, functions, ops
+from lowp._graph.operators.count import consecutive
 from lowp._graph.primitives import INT32, INT64
 from lowp._graph.sizes import Shape, Size, broadcast_shapes, count
 from lowp._graph.tensor import Tensor, clip, constant, select
@@ -260,7 +261,7 @@ def _padded_places(size: Size, width: tuple[Size, Size], mode: Any) -> Tensor:
     """Which element each of a padded axis is."""
     if mode not in ("edge", "reflect") or not all(side < size for side in width):
         return constant(np.pad(np.arange(int(size)), tuple(map(int, width)), mode), INT32)
-    places = build.consecutive(-width[0], width[0] + size + width[1]).cast(INT32)
+    places = consecutive(-width[0], width[0] + size + width[1]).cast(INT32)
     last = functions.size_as_tensor(size - 1, INT32)
     return clip(places, 0, last) if mode == "edge" else last - abs(last - abs(places))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from lowp._graph import build, ops, reference
 from lowp._graph.functions import round_to_codes, size_as_tensor
+from lowp._graph.operators.count import Count
 from lowp._graph.primitives import DTYPES, FLOAT32, INT32, INT64
 from lowp._graph.sizes import Shape, Size, Trace, count, is_fixed, traced
 from lowp._graph.tensor import Source, Tensor, constant, labelled
@@ -138,7 +139,7 @@ def entries(value: Value) -> np.ndarray:
         shape = tuple(map(int, step.shape))
         if isinstance(step.op, ops.Input):
             found[step] = _as_symbols(step)
-        elif isinstance(step.op, ops.Count):
+        elif isinstance(step.op, Count):
             found[step] = np.array([step.op.start + index for index in range(shape[0])], object)
         else:
             moved = reference.define(step.op.with_sizes(int), [found[x] for x in step.inputs], shape, step.dtype)
@@ -151,7 +152,7 @@ def _moves_behind(x: Tensor) -> list[Tensor] | None:
     seen, stack = set[Tensor](), [x]
     while stack:
         step = stack.pop()
-        if not isinstance(step.op, ops.Input | ops.Constant | ops.Count | ops.View | ops.Concatenate):
+        if not isinstance(step.op, ops.Input | ops.Constant | Count | ops.View | ops.Concatenate):
             return None
         stack += [source for source in step.inputs if source not in seen]
         seen.update(step.inputs)
