@@ -40,14 +40,27 @@ def attempt(step: Callable[[], Any]) -> tuple[Any, str | None]:
         return None, " ".join(str(error).split())[:200] or type(error).__name__
 
 
+def _is_exact(found: Any, expected: Any) -> bool:
+    """A float may differ in its last bits, but not by a step of dequantized codes."""
+    if found.dtype.kind != "f" or found.shape != expected.shape:
+        return np.array_equal(found, expected)
+    return np.allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max(initial=0))
+
+
 def _verdicts(case: Case, runs: dict[str, Run]) -> dict[str, bool | None]:
-    """On inputs other than the timed ones, so that no remembered result can pass."""
+    """On other inputs than the one run so far, so that no remembered result can pass. State carries over from that."""
     suffix, feeds = case.path.suffix.lower(), case.feeds(2)
-    expected, _ = attempt(lambda: REFERENCES[suffix].loader(case.path)(feeds, 1)(feeds))
+
+    def second_run() -> Any:
+        reference = REFERENCES[suffix].loader(case.path)(feeds, 1)
+        reference(case.feeds(1))
+        return reference(feeds)
+
+    expected, _ = attempt(second_run)
 
     def is_right(name: str) -> bool:
         found = runs[name](feeds)
-        agree = np.array_equal if (name, suffix) == ("lowp", ".tflite") else _is_close
+        agree = _is_exact if (name, suffix) == ("lowp", ".tflite") else _is_close
         return len(found) == len(expected) and all(map(agree, found, expected))
 
     return {name: None if expected is None else is_right(name) for name in runs}
@@ -66,11 +79,12 @@ def race(case: Case, peers: Sequence[str], *, threads: int, rounds: int, with_lo
     for name in (name for name in peers if case.path.suffix.lower() in RUNTIMES[name].suffixes):
         if reason := attempt(partial(start, name))[1]:
             refusals[name] = reason
+    verdicts = _verdicts(case, runs)
     seconds = best_seconds({name: partial(run, feeds) for name, run in runs.items()}, rounds, rival_pools=threads > 1)
     results = {
         name: {"seconds": seconds[name], "right": is_right}
         | (footprint.measure(name, case.path, feeds, threads) if with_load else {})
-        for name, is_right in _verdicts(case, runs).items()
+        for name, is_right in verdicts.items()
     }
     rivals = [seconds[name] for name in runs if name != "lowp"]
     return {
