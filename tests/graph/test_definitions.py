@@ -95,11 +95,23 @@ def test_constants_fold_and_keep_their_label_and_coding():
         ("tanh", np.tanh, 12, 5e-7),
         ("erf", erf, 6, 7e-7),
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 87, 3e-7),
+        ("softplus", lambda x: np.logaddexp(0, x), 87, 5e-7),
+        ("atan", np.arctan, 20, 3e-7),
+        ("sin", np.sin, 3, 4e-7),
     ],
 )
 def test_a_function_keeps_its_stated_relative_error(name, exact, reach, error):
     x = np.float32([*np.linspace(-reach, reach, 20_000), 1e-20, np.nan])
     np.testing.assert_allclose(run(getattr(functions, name), x), exact(x.astype(float)), rtol=error)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_wave_keeps_its_phase_for_large_angles(name):
+    x = np.float32([*np.linspace(-20, 20, 20_000), *np.geomspace(1, 3e38, 50_000), np.inf, np.nan])
+    found = run(getattr(functions, name), x)
+    errors = abs(found[:-2] - getattr(np, name)(x[:-2].astype(float)))
+    assert (errors <= np.clip(3e-14 * abs(x[:-2]), 3e-7, 2)).all()
+    assert np.isnan(found[-2:]).all()
 
 
 def test_log_and_exp_at_the_ends_of_their_ranges():

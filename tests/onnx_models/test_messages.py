@@ -19,7 +19,7 @@ def assert_printable(error):
     assert "".join(traceback.format_exception(error)).replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("kind", ["Neg", "Sin"], ids=["native", "in NumPy"])
+@pytest.mark.parametrize("kind", ["Neg", "Sinh"], ids=["native", "in NumPy"])
 def test_explain_gives_each_step_one_printable_line(kind):
     session = Session(model([node(kind, "x", "y", name=f"é{UNRULY}")], FEEDS))
     _, line, _ = str(session.explain(FEEDS)).split("\n")

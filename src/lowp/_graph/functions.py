@@ -27,6 +27,10 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
 _HEADROOM, _EXP_IS_ZERO = 32, -110.0  # there, n + _HEADROOM is -127
 _LOG = (-0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570601, 0.14918427, -0.1430693, 0.087325945)
+_TURNS_HIGH = float(np.float32(1 / math.tau))  # in a radian
+_TURNS_LOW = 1 / math.tau - _TURNS_HIGH
+_SINE = (6.2831855, -41.34168, 81.60223, -76.57478, 39.709045)  # of up to a quarter turn, in odd powers
+_ATAN = (1.0, -0.33333072, 0.1999262, -0.14203644, 0.10640933, -0.075042926, 0.042691495, -0.016068613, 0.002849885)
 
 
 class _OddRational(NamedTuple):
@@ -100,6 +104,44 @@ def log(x: Tensor) -> Tensor:
     y = fma(n, math.log(2), fma(r * r, _polynomial(r, _LOG), r))
     special = select(apply("equal", x, 0), -np.inf, select(x > 0, x, np.nan))
     return select((x > 0) & (x < np.inf), y, special)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, to a relative 5e-7."""
+    small = exp(-abs(x))
+    rounded = 1 + small
+    return maximum(0, x) + (log(rounded) + (small - (rounded - 1)) / rounded)
+
+
+def _wave(x: Tensor, is_cosine: bool) -> Tensor:
+    """It counts turns in two floats, so that taking away the whole ones leaves a precise angle."""
+    turns = x * _TURNS_HIGH
+    low = fma(x, _TURNS_LOW, fma(x, _TURNS_HIGH, -turns))
+    high = turns - apply("round", turns)
+    roughly = high + low
+    biased = fma(roughly + 0.25 if is_cosine else roughly, 2, _ROUNDER)
+    half_turns = biased - _ROUNDER
+    angle = fma(half_turns - 0.5 if is_cosine else half_turns, -0.5, high) + low
+    sine = angle * _polynomial(angle * angle, _SINE)
+    return clip((sine.bit_cast(INT32) ^ (biased.bit_cast(INT32) << 31)).bit_cast(FLOAT32), -1, 1)
+
+
+def sin(x: Tensor) -> Tensor:
+    """To 3e-7 for x up to 1e7. The error then grows in step with x."""
+    return _wave(x, is_cosine=False)
+
+
+def cos(x: Tensor) -> Tensor:
+    """To the same error as `sin`."""
+    return _wave(x, is_cosine=True)
+
+
+def atan(x: Tensor) -> Tensor:
+    """To a relative 3e-7."""
+    is_steep = abs(x) > 1
+    slope = select(is_steep, -1 / x, x)
+    angle = slope * _polynomial(slope * slope, _ATAN)
+    return select(is_steep, select(x < 0, angle - math.pi / 2, angle + math.pi / 2), angle)
 
 
 def _saturating(function: _OddRational, x: Tensor) -> Tensor:

@@ -50,16 +50,21 @@ _BINARY: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
 }
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 _OF_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Atan": functions.atan,
     "Ceil": lambda x: -apply("floor", -x),
+    "Cos": functions.cos,
     "Erf": functions.erf,
     "Exp": functions.exp,
     "Floor": partial(apply, "floor"),
     "HardSwish": lambda x: x * clip(fma(x, 1 / 6, 0.5), 0, 1),
     "IsNaN": lambda x: apply("not_equal", x, x),
     "Log": functions.log,
+    "Mish": lambda x: x * functions.tanh(functions.softplus(x)),
     "Reciprocal": lambda x: 1 / x,
     "Round": partial(apply, "round"),
     "Sigmoid": functions.sigmoid,
+    "Sin": functions.sin,
+    "Softplus": functions.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
     "Sqrt": partial(apply, "sqrt"),
     "Tanh": functions.tanh,
