@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
@@ -47,7 +47,9 @@ class Route(NamedTuple):
     in_numpy: tuple[int, ...] = ()
     rest: Hashable = None
     kept: tuple[str, ...] = ()  # for the rest
-    state: Mapping[str, np.ndarray] = {}  # inputs that take the last run's output of that name, and their first values
+    state: Mapping[
+        str, np.ndarray
+    ] = {}  # the last inputs and outputs, which carry over from run to run; their first values
 
     def arguments(self, arrays: Arrays) -> list[Any] | None:
         """Those for its plan, unless a value is not one that it was made for."""
@@ -94,6 +96,15 @@ class Content(NamedTuple):
     arrays: Sequence[np.ndarray]  # its weights, which stored plans may point into
 
 
+class Shortcut(NamedTuple):
+    """A plan that did all of a run. `call` takes the `feeds`, and gives what the plan's builtin does."""
+
+    request: Request
+    feeds: tuple[str, ...]
+    call: Callable[..., Any]
+    bound: cpu.BoundPlan
+
+
 class _Stop:
     """What is known of one task."""
 
@@ -124,9 +135,7 @@ class Runner:
         self._opened: Cache[None, _Opened] = Cache(1)
         self._turns: Cache[int, threading.RLock] = Cache(1)  # by process, since a forked child must not inherit it
         self.state: Arrays = {}  # the variables that have left their first values
-        self.whole: tuple[Request, Route, cpu.BoundPlan] | None = (
-            None  # the last run's only leg, if that is all it took
-        )
+        self.whole: Shortcut | None = None  # of the last run that had one
 
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
         """If there are `steps`, each one that runs is timed and added, and the state is left as it was."""
@@ -136,7 +145,7 @@ class Runner:
             leg = self._run_natively(stop, arrays, steps, new_legs)
             route = leg.route
             if stop.task == request and _is_whole(request, route) and leg.bound:
-                self.whole = request, route, leg.bound
+                self.whole = self._shortcut(request, route, leg.bound)
             fresh.update(route.outputs)
             arrays.update(route.constants)
             for node in route.in_numpy:
@@ -167,6 +176,21 @@ class Runner:
         arguments = segment.route.arguments(self._with_state(segment.route, arrays))
         assert arguments is not None
         return segment, arguments
+
+    def _shortcut(self, request: Request, route: Route, bound: cpu.BoundPlan) -> Shortcut:
+        if not route.state:
+            return Shortcut(request, route.inputs, bound.call, bound)
+        call, state, turns, names, wanted = bound.call, self.state, self._turns, tuple(route.state), len(request.wanted)
+
+        def with_state(*feeds: Any) -> Any:
+            with turns.get(os.getpid()) or turns.fetch(os.getpid(), threading.RLock):
+                results = call(*feeds, *map(state.get, names))
+                if type(results) is list:
+                    state.update(zip(names, results[wanted:]))  # noqa: B905  (a keyword would slow it)
+                    del results[wanted:]
+            return results
+
+        return Shortcut(request, route.inputs[: -len(names)], with_state, bound)
 
     def _stop(self, task: Hashable) -> _Stop:
         if (known := self._stops.get(task)) is not None:
@@ -252,8 +276,8 @@ def _is_plain(x: Any) -> bool:
 
 
 def _is_whole(request: Request, route: Route) -> bool:
-    is_only_native = route.rest is None and not (route.in_numpy or route.pinned or route.numbers or route.state)
-    return is_only_native and route.outputs == request.wanted
+    is_only_native = route.rest is None and not (route.in_numpy or route.pinned or route.numbers)
+    return is_only_native and route.outputs == (*request.wanted, *route.state)
 
 
 def _private_copy(result: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp._cpu import models as cpu
 from lowp._graph.model import Step
-from lowp._graph.runner import Request, Runner
+from lowp._graph.runner import Request, Runner, Shortcut
 from lowp._spec.checks import as_array, check_integer, printable
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -76,15 +76,6 @@ def team_of(threads: Any) -> cpu.Team | None:
     return None if threads is None else cpu.Team(0, check_integer("threads", threads, (1, cpu.MAX_THREADS)))
 
 
-class _Shortcut(NamedTuple):
-    """A plan that did all of the last run. Its builtin declines any array unlike those that were checked then."""
-
-    names: list[str] | None
-    feeds: tuple[str, ...]
-    call: Callable[..., Any]
-    bound: cpu.BoundPlan
-
-
 class BaseSession:
     def __init__(self, outline: Outline, runner: Runner) -> None:
         self._inputs, self._outputs = tuple(outline.inputs), tuple(outline.outputs)
@@ -93,11 +84,12 @@ class BaseSession:
         self._output_names = tuple(port.name for port in outline.outputs)
         self._names, self._lowp_nodes, self._runner = outline.names, tuple(outline.lowp_nodes), runner
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
-        self._shortcut: _Shortcut | None = None
+        # The names of the last run, and what did it. That declines any array unlike those that were checked then.
+        self._shortcut: tuple[list[str] | None, Shortcut] | None = None
 
     def reset(self) -> None:
         """Gives a stateful model's variables their first values again."""
-        self._runner.state = {}
+        self._runner.state.clear()
 
     @property
     def lowp_nodes(self) -> list[str]:
@@ -129,7 +121,7 @@ class BaseSession:
         if input_feed is not None:
             feeds = _only("feeds", feeds, "input_feed", input_feed)
         if (shortcut := self._shortcut) and type(feeds) is dict:
-            wanted, keys, call, bound = shortcut
+            wanted, (_, keys, call, bound) = shortcut
             if len(feeds) == len(keys) and (names is wanted or (type(names) is list and names == wanted)):
                 results = call(*map(feeds.get, keys))
                 if type(results) is list:
@@ -138,9 +130,8 @@ class BaseSession:
                     raise bound.error(results)
         request, checked = self._request(names, feeds)
         results = self._runner.run(request, checked)
-        if (whole := self._runner.whole) and whole[0] == request and checked.keys() == set(whole[1].inputs):
-            given = None if names is None else list(request.wanted)
-            self._shortcut = _Shortcut(given, whole[1].inputs, whole[2].call, whole[2])
+        if (whole := self._runner.whole) and whole.request == request and checked.keys() == set(whole.feeds):
+            self._shortcut = None if names is None else list(request.wanted), whole
         return results
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:

@@ -90,6 +90,7 @@ class Trace:
         self._numbers = itertools.count()
         self._known: dict[Any, Symbolic] = {}
         self._atoms: dict[int, Symbolic] = {}
+        self.results: dict[Any, int] = {}  # of operators, which a model's layers repeat
 
     @property
     def current(self) -> Assumptions:
@@ -219,7 +220,12 @@ def _operator(symbolic: Callable[[Any, Any], Any] | None, plain: Callable[[Any, 
     def method(self: Symbolic, other: Any, reflected: bool = False) -> Any:
         if symbolic and isinstance(other, (int, Symbolic, np.integer, np.bool_)):
             other = other if type(other) is Symbolic else int(other)
-            return symbolic(other, self) if reflected else symbolic(self, other)
+            if symbolic in (_both, _either):  # which may record a guard
+                return symbolic(self, other)
+            key, results = (symbolic, self.number, form_of(other), reflected), self.trace.results
+            if key not in results:
+                results[key] = symbolic(other, self) if reflected else symbolic(self, other)
+            return results[key]
         if isinstance(other, (int, float, Symbolic, np.generic, np.ndarray)):
             return plain(other, int(self)) if reflected else plain(int(self), other)
         return NotImplemented

@@ -23,6 +23,11 @@ class ExternalData:
             # The second differs if the model itself is a link.
             self._folders = [_real(Path(model_path).parent), _real(Path(model_path)).parent]
 
+    @property
+    def locations(self) -> list[str]:
+        """Of the files that have been read."""
+        return list(self._files)
+
     def read(self, tensor: onnx.TensorProto, most_bytes: int) -> np.ndarray:
         """Its bytes. If it states no length, they go on to the file's end, or to `most_bytes`."""
         if not self._folders:

@@ -37,7 +37,8 @@ class Contents(NamedTuple):
     initializers: dict[str, np.ndarray]
 
 
-def read_model(source: ModelSource) -> Contents:
+def read_model(source: ModelSource, external_files: list[str] | None = None) -> Contents:
+    """It adds to `external_files` those that it reads."""
     if not isinstance(source, ModelSource):
         raise TypeError(f"path_or_model must be a path, bytes or an onnx.ModelProto, not {reprlib.repr(source)}")
     described = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
@@ -47,7 +48,9 @@ def read_model(source: ModelSource) -> Contents:
         elif isinstance(source, bytes):
             model, initializers = _parse(io.BytesIO(source), ExternalData(None))
         else:
-            model, initializers = _open(os.fsdecode(source))
+            model, initializers = _open(path := os.fsdecode(source), files := ExternalData(path))
+            if external_files is not None:
+                external_files += files.locations
     except DecodeError as error:
         raise ValueError(f"path_or_model must be an ONNX model, but {described} is damaged or not one") from error
     if not model.graph.output:
@@ -69,12 +72,12 @@ def _copy(source: onnx.ModelProto, files: ExternalData) -> Contents:
     return Contents(model, {tensor.name: to_array(tensor.name, tensor, files) for tensor in source.graph.initializer})
 
 
-def _open(path: str) -> Contents:
+def _open(path: str, files: ExternalData) -> Contents:
     file_format = onnx.serialization.registry.get_format_from_file_extension(os.path.splitext(path)[1])
     if file_format not in (None, "protobuf"):
-        return _copy(onnx.load(path, load_external_data=False), ExternalData(path))
+        return _copy(onnx.load(path, load_external_data=False), files)
     with open(path, "rb") as file:
-        return _parse(file if file.seekable() else io.BytesIO(file.read()), ExternalData(path))
+        return _parse(file if file.seekable() else io.BytesIO(file.read()), files)
 
 
 def _parse(file: BinaryIO, files: ExternalData) -> Contents:
@@ -87,7 +90,8 @@ def _parse(file: BinaryIO, files: ExternalData) -> Contents:
             initializers[tensor.name] = to_array(tensor.name, tensor, files, raw)
     model = onnx.ModelProto.FromString(bytes(model_bytes))
     model.graph.MergeFromString(bytes(graph_bytes))
-    _embed_external_data(model, files)
+    if b"location" in model_bytes or b"location" in graph_bytes:  # which is far quicker than a walk over the nodes
+        _embed_external_data(model, files)
     return Contents(model, initializers)
 
 

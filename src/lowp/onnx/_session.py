@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx
 
-from lowp import _store
 from lowp._cache import Cache
 from lowp._cpu import Team
 from lowp._graph.runner import Arrays, Content, Runner, Segment
@@ -20,7 +19,8 @@ from lowp.onnx._node import standard_domain
 from lowp.onnx._operations import OnnxOperations
 from lowp.onnx._ports import coded_input, coded_output
 from lowp.onnx._program import Program
-from lowp.onnx._reading import Contents, ModelSource, read_model
+from lowp.onnx._reading import Contents, ModelSource
+from lowp.onnx._stored import digest_of, read_with_digest
 
 
 class _Unopened:
@@ -67,13 +67,12 @@ class Session(BaseSession):
 
     def __init__(self, path_or_model: ModelSource, *, threads: int | None = None) -> None:
         team_of(threads)  # before the slow part
-        if warning := self._open(read_model(path_or_model), threads).warning:
+        if warning := self._open(*read_with_digest(path_or_model), threads).warning:
             warnings.warn(warning, stacklevel=2)
 
-    def _open(self, contents: Contents, threads: int | None) -> Outline:
+    def _open(self, contents: Contents, digest: str, threads: int | None) -> Outline:
         self._contents, self._threads, team = contents, threads, team_of(threads)
         self._format, weights = _Unopened(contents, team), list(contents.initializers.values())
-        digest = _store.digest(onnx.__version__, contents.model.SerializeToString(), [*contents.initializers], *weights)
         outline = Outline.cached(digest, self._format.outline)
         super().__init__(outline, Runner(self._format, Content(digest, weights), team))
         return outline
@@ -84,7 +83,8 @@ class Session(BaseSession):
         return {"model": model.SerializeToString(), "initializers": initializers, "threads": self._threads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._open(Contents(onnx.ModelProto.FromString(state["model"]), state["initializers"]), state["threads"])
+        contents = Contents(onnx.ModelProto.FromString(state["model"]), state["initializers"])
+        self._open(contents, digest_of(contents), state["threads"])
 
     def layers(self) -> list[ModelLayer]:
         """Each integer product and convolution, in order, as a prepared layer with the names of its tensors."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -117,6 +117,13 @@ def load(generator: Generator, subject: Subject, *variant: Hashable) -> Unit:
 
 def compiled(generator: Generator, subject: Subject, *variant: Hashable) -> Compiled:
     return load(generator, subject, *variant).compiled
+
+
+@exclusive
+def link_all(modules: Iterable[Compiled]) -> None:
+    """One by one, each would start a thread."""
+    for module in modules:
+        link(module)
 
 
 def link(code: Compiled) -> Unit:

@@ -11,7 +11,7 @@ from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task, report_bad_index
 from lowp._cpu.sizes import CACHE_LINE, even_part
-from lowp._spec.symbols import certainly, equal, is_one, larger, where
+from lowp._spec.symbols import Symbolic, certainly, equal, is_one, larger, where
 
 # Guesses.
 _LONG_RUN_BYTES = 4096  # no more axes join such a run, so that threads can share them
@@ -94,22 +94,29 @@ def _copy_runs(job: Gather, line: _Line, columns: Value, width: int, is_widest: 
             (target + last).store((source + last).load(piece))
 
 
-def gather(module: Module, isa: Isa, index_dtype: str) -> None:
+def gather(module: Module, isa: Isa, index_dtype: str, widths: tuple[int, ...]) -> None:
+    """A run is moved in the first of `widths` that it fills."""
     task, dtype = GatherTask.define(module), np.dtype(index_dtype)
     code, job = task.code, task.job
     at = Position(job.grid, _Axis, task.index)
     is_table = (job.across.data == 0) & (job.across.indices == dtype.itemsize)
     is_table &= (job.across.out == job.run_bytes) & (job.choice_stride == job.run_bytes)
-    for size in _ELEMENT_BYTES:
+    for size in (size for size in _ELEMENT_BYTES if size in widths):
         with code.when(is_table & (job.run_bytes == size)):
             with code.loop(at.row, at.row + at.rows) as row:
                 _look_up(_Line(task, at, row, dtype), at.columns, dtype.itemsize, Type("i", 8 * size))
             code.leave()
-    for width in (isa.vector_bytes >> halvings for halvings in range(isa.vector_bytes.bit_length() + 1)):  # down to 0
+    for width in widths:
         with code.when(job.run_bytes >= width):
             with code.loop(at.row, at.row + at.rows) as row:
                 _copy_runs(job, _Line(task, at, row, dtype), at.columns, width, width == isa.vector_bytes)
             code.leave()
+
+
+def _widths(isa: Isa, run_bytes: int) -> tuple[int, ...]:
+    """Those that can occur, since each takes time to compile."""
+    widths = [isa.vector_bytes >> halvings for halvings in range(isa.vector_bytes.bit_length() + 1)]  # down to 0
+    return tuple(widths) if type(run_bytes) is Symbolic else (next(width for width in widths if width <= run_bytes),)
 
 
 def _runs(axis: int, data: Layout, indices: Layout, out: Layout) -> tuple[int, tuple[int, ...], dict[str, list[int]]]:
@@ -162,5 +169,5 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
         choice_stride=data.layout.strides[axis],
         run_bytes=run_bytes,
     )
-    code = Code(gather, isa, (indices.layout.dtype.name,))
+    code = Code(gather, isa, (indices.layout.dtype.name, _widths(isa, run_bytes)))
     return [Dispatch(code, GatherTask, job, blocks.tasks, blocks.threads, cycles)]

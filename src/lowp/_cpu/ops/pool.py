@@ -14,7 +14,7 @@ from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, 
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
 from lowp._cpu.sizes import CACHE_LINE, even_part, parts
-from lowp._spec.symbols import equal, is_one, smaller, where
+from lowp._spec.symbols import certainly, equal, is_one, smaller, where
 from lowp._spec.window import Window
 
 # Guesses.
@@ -126,12 +126,13 @@ def _pool_block(pooling: Pooling, job: Pool, at: Position, lanes: int, vectors: 
                     _pool_vectors(pooling, *places, down, across, lanes, count)
 
 
-def pool(module: Module, isa: Isa, pooling: Pooling) -> None:
+def pool(module: Module, isa: Isa, pooling: Pooling, has_whole_vectors: bool) -> None:
+    """Narrower vectors take most of the time to compile, and few pools need them."""
     task = PoolTask.define(module)
     code, job = task.code, task.job
     at = Position(job.grid, _Axis, task.index)
     widest, neighbours = isa.vector_bytes // _element(pooling.result).size, job.channels_are_contiguous != 0
-    for lanes in (widest >> halvings for halvings in range(widest.bit_length())):
+    for lanes in (widest >> halvings for halvings in range(1 if has_whole_vectors else widest.bit_length())):
         with code.when(neighbours.select(at.columns, 1) >= lanes):
             _pool_block(pooling, job, at, lanes, _VECTORS_AT_ONCE if lanes == widest else 1)
             code.leave()
@@ -168,5 +169,6 @@ def lower(
         across=Slide.of(window, 1, x.layout),
         channels_are_contiguous=is_contiguous,
     )
-    code = Code(pool, isa, (Pooling(kind, source.name, result.name),))
+    has_whole_vectors = is_contiguous and certainly(channels * result.itemsize % isa.vector_bytes == 0)
+    code = Code(pool, isa, (Pooling(kind, source.name, result.name), has_whole_vectors))
     return [Dispatch(code, PoolTask, job, blocks.tasks, blocks.threads, cycles)]

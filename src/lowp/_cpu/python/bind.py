@@ -61,6 +61,9 @@ def _placed(image: Relocatable, team: threads.Team | None) -> array:
     words = image.words[:]
     words[Executable.offset("pool") // WORD] = threads.POOL
     words[Executable.offset("team") // WORD] = team.parallel if team else 0
+    stored: list[Any] = [code for code, _ in image.functions if isinstance(code, jit.Compiled)]
+    if stored:
+        jit.link_all(stored)
     functions = [locate(code, name) for code, name in image.functions]
     constants = [constant.ctypes.data for constant in image.constants]
     for pairs, addresses in (image.function_words, functions), (image.constant_words, constants):

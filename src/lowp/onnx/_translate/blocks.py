@@ -77,7 +77,9 @@ def _unpacked(name: str, packed: np.ndarray, bits: int, n: int, count: int) -> n
     row_bytes = -(-count * bits // 8)
     if packed.dtype != np.uint8 or packed.size != n * row_bytes:
         raise ValueError(f"{name} must be {n * row_bytes} values of uint8, not {packed.size} of {packed.dtype}")
-    fields = packed.reshape(n, row_bytes, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    fields = np.empty((n, row_bytes, 8 // bits), np.uint8)
+    for place in range(8 // bits):
+        fields[..., place] = packed.reshape(n, row_bytes) >> place * bits & 2**bits - 1
     return fields.reshape(n, row_bytes * 8 // bits)[:, :count].T
 
 
