@@ -64,7 +64,7 @@ def test_the_advice_for_an_unknown_operator_fits_where_it_came_from(domain, kind
 
 
 def test_a_known_operator_is_refused_for_its_form():
-    feeds = {"x": np.ones(3, np.float16)}
+    feeds = {"x": np.ones(3, np.float64)}
     with pytest.raises(NotImplementedError, match="not with these dtypes"):
         Session(model([node("BiasGelu", "x x", "y", domain=MICROSOFT)], feeds)).run(None, feeds)
 

@@ -13,14 +13,14 @@ from lowp._graph import ops
 from lowp._graph.fusion import Call
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place
-from lowp._graph.primitives import DTYPES
+from lowp._graph.primitives import STORED
 from lowp._graph.schedule import Schedule
 from lowp._graph.sizes import Shape, Size, equal, form, is_zero
 from lowp._graph.tensor import Source
 from lowp._spec.symbols import Assumptions
 
 _WORD = 8  # each constant's room
-_DTYPE_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy is slow to find one
+_DTYPE_NAMES = {dtype: dtype.name for dtype in STORED}  # NumPy is slow to find one
 
 Lower: TypeAlias = Callable[[cpu.Machine, Sequence[cpu.Late]], list[cpu.Dispatch]]
 """It takes the start of each of its step's places."""

@@ -18,6 +18,8 @@ INT32, INT64, FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.floa
 INTEGERS = (INT8, UINT8, INT16, INT32, INT64)
 NUMBERS = (*INTEGERS, FLOAT32)
 DTYPES = (BOOL, *NUMBERS)
+FLOAT16 = np.dtype(np.float16)
+STORED = (*DTYPES, FLOAT16)  # float16 is only moved, and cast to and from float32
 
 
 class Primitive(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import ops, reference
-from lowp._graph.primitives import BOOL, DTYPES, PRIMITIVES
+from lowp._graph.primitives import BOOL, FLOAT16, FLOAT32, PRIMITIVES, STORED
 from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, count, is_fixed
 from lowp._spec.checks import check_dtype
 
@@ -97,8 +97,11 @@ class Tensor:
         return make(ops.Reshape(), [self], self.shape, self.dtype, coding)
 
     def cast(self, dtype: Any) -> Tensor:
-        target = check_dtype("a tensor", dtype, DTYPES)
-        return self if target == self.dtype else make(ops.Map("cast"), [self], self.shape, target)
+        target = check_dtype("a tensor", dtype, STORED)
+        if target == self.dtype:
+            return self
+        source = self.cast(FLOAT32) if FLOAT16 in (self.dtype, target) and target != FLOAT32 else self
+        return make(ops.Map("cast"), [source], self.shape, target)
 
     def bit_cast(self, dtype: Any) -> Tensor:
         """Between int32 and float32."""
@@ -173,13 +176,13 @@ def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
 
 def placeholder(name: str, shape: Iterable[Any], dtype: Any, coding: Coding | None = None) -> Tensor:
     """An input of a model. Each size is an integer or a bare symbol."""
-    return make(ops.Input(name), [], as_shape(shape), check_dtype(name, dtype, DTYPES), coding)
+    return make(ops.Input(name), [], as_shape(shape), check_dtype(name, dtype, STORED), coding)
 
 
 def constant(value: Any, dtype: Any = None, coding: Coding | None = None) -> Tensor:
     """It keeps `value` without a copy, so nothing may write to that later."""
     array = np.asarray(int(value) if isinstance(value, Symbolic) else value, dtype)
-    array = array.astype(check_dtype("a constant", array.dtype, DTYPES), copy=False)
+    array = array.astype(check_dtype("a constant", array.dtype, STORED), copy=False)
     return Tensor(ops.Constant(array), (), array.shape, array.dtype, coding, _label.get())
 
 

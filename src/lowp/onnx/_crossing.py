@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowp._graph.primitives import DTYPES, INT32, INT64
+from lowp._graph.primitives import INT32, INT64, STORED
 from lowp._graph.sizes import Size, Symbolic
 from lowp._graph.tensor import Tensor, placeholder
 from lowp.onnx._graph import Graph
+from lowp.onnx._halves import Half
 from lowp.onnx._translate.codes import Dequantized
 from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, Sizes, from_sizes, tensor
 
@@ -24,6 +25,7 @@ class Form(NamedTuple):
     sizes: tuple[int | str, ...] | None = None  # an array's shape or the sizes themselves: fixed, or a symbol's name
     parts: tuple[Form, ...] = ()  # of codes, which cross as three arrays
     axis: int | None = None
+    is_half: bool = False  # whether the codes stand for float16
 
     def names(self, name: str) -> list[str]:
         """Of the arrays that hold it."""
@@ -61,12 +63,13 @@ class Crossing:
     def _receive(self, name: str, form: Form) -> Any:
         if form.parts:
             codes, scale, zero_point = map(tensor, map(self._receive, form.names(name), form.parts))
-            return Dequantized(codes, Encoding(scale, zero_point, form.axis))
+            real = Dequantized(codes, Encoding(scale, zero_point, form.axis))
+            return Half(real) if form.is_half else real
         array = self._arrays[name]
         if form.kind == "constant":
             self._fixed[name] = array
             return array
-        if not isinstance(array, np.ndarray) or array.dtype not in DTYPES:
+        if not isinstance(array, np.ndarray) or array.dtype not in STORED:
             raise NoGraphForm
         shape = array.shape if form.kind == "sizes" else map(self._size, self._pattern(name, form), array.shape)
         self.inputs[name] = source = placeholder(name, shape, array.dtype)
@@ -126,6 +129,8 @@ class Crossing:
 
     def send(self, name: str, value: Any) -> Form:
         """For a later segment to translate with."""
+        if isinstance(value, Half) and isinstance(value.wide, Dequantized):
+            return self.send(name, value.wide)._replace(is_half=True)
         if isinstance(value, Dequantized):
             form = Form("codes", parts=(Form(),) * len(_PARTS), axis=value.encoding.axis)
             return form._replace(

@@ -70,15 +70,16 @@ def _dequantizer(graph: Graph, name: str) -> tuple[Node, str]:
 
 def _coding(graph: Graph, node: Node, values: Values) -> _Coding:
     """Of a quantizer or a dequantizer."""
+    scale = values(node.input(1)).astype(np.float32)
     if node.input(2):
-        return _Coding(values(node.input(1)), values(node.input(2)))
+        return _Coding(scale, values(node.input(2)))
     if node.kind not in DEQUANTIZERS:
         dtype: Any = default_code_dtype(node)
     elif source := graph.producers.get(node.input(0)):
         dtype = values(source.input(2)).dtype if "Quantize" in source.kind and source.input(2) else np.uint8
     else:
         dtype = (graph.inputs.get(node.input(0)) or values(node.input(0))).dtype
-    return _Coding(values(node.input(1)), np.zeros((), dtype))
+    return _Coding(scale, np.zeros((), dtype))
 
 
 def _qdq_terms(graph: Graph, node: Node, values: Values) -> dict[str, np.ndarray]:

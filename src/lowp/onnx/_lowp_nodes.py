@@ -10,6 +10,7 @@ import onnx
 
 from lowp._spec.checks import EIGHT_BIT
 from lowp.onnx._graph import Graph
+from lowp.onnx._halves import unwrapped
 from lowp.onnx._node import Node
 from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
@@ -30,7 +31,8 @@ class LayerFinder:
     """`constants` hold all that depends on no feed, as translated."""
 
     def __init__(self, graph: Graph, constants: Mapping[str, Any]) -> None:
-        self._graph, self._constants = graph, constants
+        self._graph = graph
+        self._constants = {name: unwrapped(value) for name, value in constants.items()}
         self._with_one_scale: set[str] = set()
         for node in graph.ordered_nodes:
             if self._gives_one_scale(node):
@@ -86,7 +88,8 @@ class LayerFinder:
     def _dequantizes_8_bits(self, node: Node) -> bool:
         if node.kind not in DEQUANTIZERS or node.attribute("block_size") or not is_in_float32(node):
             return False
-        return self._dtype(node.input(1)) == np.float32 and self._dtype(node.input(2) or node.input(0)) in EIGHT_BIT
+        has_float_scale = self._dtype(node.input(1)) in (np.float16, np.float32)
+        return has_float_scale and self._dtype(node.input(2) or node.input(0)) in EIGHT_BIT
 
     def _dtype(self, name: str) -> np.dtype:
         """Of codes or scales."""

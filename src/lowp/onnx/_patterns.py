@@ -30,6 +30,7 @@ _GELUS = [
 _CENTRED = ("Sub", "x", ("ReduceMean", "x"))
 _NORMAL = ("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, 2.0)), "epsilon")))
 _LAYER_NORM = ("Add", ("Mul", _NORMAL, "scale"), "bias")
+_FLOATS = (np.float16, np.float32)
 _COMMUTATIVE = ("Add", "Mul")
 
 
@@ -48,9 +49,9 @@ def simplified(graph: Graph, node: Node) -> Node:
 
 
 def _constant(graph: Graph, name: str) -> np.ndarray | None:
-    """Of float32, which no feed can override."""
+    """Of float16 or float32, which no feed can override."""
     value = graph.constants.get(name)
-    return value if value is not None and value.dtype == np.float32 and name not in graph.inputs else None
+    return value if value is not None and value.dtype in _FLOATS and name not in graph.inputs else None
 
 
 def _match(graph: Graph, pattern: Any, name: str, found: dict[str, str]) -> dict[str, str] | None:
@@ -58,7 +59,9 @@ def _match(graph: Graph, pattern: Any, name: str, found: dict[str, str]) -> dict
         return found | {pattern: name} if found.get(pattern, name) == name else None
     if isinstance(pattern, float):
         value = _constant(graph, name)
-        return found if value is not None and value.ndim == 0 and math.isclose(value, pattern, rel_tol=1e-7) else None
+        if value is None or value.ndim:
+            return None
+        return found if value == value.dtype.type(pattern) or math.isclose(value, pattern, rel_tol=1e-7) else None
     kind, node = pattern[0], graph.producers.get(name)
     if node is None or node.kind != kind or (kind == "ReduceMean" and not _keeps_last_axis(graph, node)):
         return None

@@ -17,6 +17,7 @@ from lowp._graph.runner import Route, Segment
 from lowp._graph.tensor import Tensor
 from lowp.onnx._crossing import Crossing, Form
 from lowp.onnx._graph import Graph
+from lowp.onnx._halves import narrowed_outputs, widened_inputs
 from lowp.onnx._layout import with_channels_last
 from lowp.onnx._node import Node
 from lowp.onnx._translate import TRANSLATORS, translate
@@ -64,13 +65,13 @@ def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
 def _translated(graph: Graph, node: Node, inputs: list[Any]) -> dict[str, Any]:
     if node.kind not in TRANSLATORS or not all(isinstance(x, np.ndarray | Tensor | Deferred | None) for x in inputs):
         raise NoGraphForm
-    outputs: dict[str, Any] = translate(node, inputs)
+    outputs: dict[str, Any] = translate(node, widened_inputs(node, inputs))
     for name, value in outputs.items():
         # Only a sole reader may take in the work of a layer, or it would be done twice.
         if isinstance(value, Deferred) and not isinstance(value, Light) and graph.readers[name] != 1:
             with node.blamed():
                 outputs[name] = _simplest(value.tensor)
-    return outputs
+    return narrowed_outputs(node, inputs, outputs)
 
 
 def _simplest(value: Tensor) -> Tensor | np.ndarray:

@@ -9,6 +9,7 @@ from lowp._cpu.llvm.ir import F32, F64, I8, I16, I32, I64, Function, Type, Value
 from lowp._spec.checks import INT32
 
 PAST_ANY_CODE = 2.0**17  # a scaled value this large saturates, whatever the zero point
+_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 
 
 class Scaling(NamedTuple):
@@ -61,18 +62,43 @@ class Isa:
 
     def load_floats(self, source: Value, size: int) -> Value:
         """A vector of float32, from floats of `size` bytes."""
-        code, lanes = source.code, self.lanes
+        lanes = self.lanes
         if size > 2:
             return source.load((F32 if size == 4 else F64) * lanes).to(F32)
-        if {"f16c", "avx512f", "neon"}.intersection(self.features):
-            halves = f"<{lanes} x half>"  # which is no `Type`, since nothing computes in it
-            loaded = code.emit(I16 * lanes, f"load {halves}, {source.typed}, align 1")
-            return code.emit(F32 * lanes, f"fpext {halves} {loaded.text} to {(F32 * lanes).text}")
-        bits = source.load(I16 * lanes).to(I32)  # LLVM would call a library
+        return self.widen_halves(source.load(I16 * lanes))
+
+    @property
+    def converts_halves(self) -> bool:
+        """Without instructions for float16, LLVM would call a library."""
+        return not {"f16c", "avx512f", "neon"}.isdisjoint(self.features)
+
+    def widen_halves(self, halves: Value) -> Value:
+        """float32, from the bits of float16. That is no `Type`, since nothing computes in it."""
+        code, floats = halves.code, F32 * halves.type.lanes
+        if self.converts_halves:
+            half = halves.type.text.replace("i16", "half")
+            viewed = code.emit(halves.type, f"bitcast {halves.typed} to {half}")
+            return code.emit(floats, f"fpext {half} {viewed.text} to {floats.text}")
+        bits = halves.to(I32)
         magnitude = (bits & 0x7FFF) << 13
         normal = magnitude + (magnitude >= 31 << 23).select(code.value(224 << 23, bits.type), 112 << 23)
         subnormal = ((bits & 0x3FF).to(F32) * 2.0**-24).view(I32)
         return ((magnitude < 1 << 23).select(subnormal, normal) | bits & INT32[0]).view(F32)
+
+    def narrow_to_halves(self, x: Value) -> Value:
+        """The bits of the nearest float16, ties to even."""
+        code, halves = x.code, I16 * x.type.lanes
+        if self.converts_halves:
+            half = halves.text.replace("i16", "half")
+            narrow = code.emit(halves, f"fptrunc {x.typed} to {half}")
+            return code.emit(halves, f"bitcast {half} {narrow.text} to {halves.text}")
+        bits = x.view(I32)
+        magnitude = bits & INT32[1]
+        subnormal = (magnitude.view(F32) + 0.5).view(I32) & 0x7FF  # the sum's last bit is worth 2**-24
+        is_odd = (magnitude >> 13) & 1
+        normal = ((magnitude - (112 << 23) + 0xFFF + is_odd) >> 13).min(_HALF_INFINITY)
+        rounded = (magnitude < 113 << 23).select(subnormal, normal)
+        return ((x != x).select(_HALF_NAN, rounded) | ((bits >> 16) & 0x8000)).to(I16)
 
     def store_first(self, target: Value, values: Value, count: Value) -> None:
         """Stores just the first `count` lanes if it `masks_stores`, and otherwise all of them."""

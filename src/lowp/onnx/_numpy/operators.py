@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,9 @@ import numpy as np
 import lowp
 from lowp._graph.primitives import DTYPES
 from lowp.onnx._node import Node
-from lowp.onnx._numpy import blocks, conversions, movement, sampling, windows
+from lowp.onnx._numpy import conversions, movement, sampling, windows
 from lowp.onnx._numpy.evaluator import Operator, evaluated, standard_operator
-from lowp.onnx._translate.blocks import MATMUL_N_BITS
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
-from lowp.onnx._translate.values import NoGraphForm
 
 
 def _softmax_family(node: Node) -> Operator:
@@ -86,19 +82,6 @@ def _with_scalars(node: Node, *positions: int) -> Operator:
     return lambda *inputs: general(*(x.reshape(()) if i in positions else x for i, x in enumerate(inputs)))
 
 
-def _through_float32(node: Node) -> Operator:
-    """float16 takes the graph's definition, as the evaluator's is slow, or lacks old opsets."""
-    general = cache(partial(evaluated, node))
-
-    def run(x: np.ndarray, *inputs: Any) -> Sequence[Any]:
-        if x.dtype == np.float16:
-            with suppress(NoGraphForm):
-                return [movement.by_the_graph(node, [x.astype(np.float32), *inputs])[0].astype(x.dtype)]
-        return general()(x, *inputs)
-
-    return run
-
-
 def _with_float32_sums(general: Operator) -> Operator:
     """The evaluator sums float16 in float16, which loses the later terms of a long sum."""
 
@@ -122,14 +105,10 @@ def _qlinear_matmul(node: Node) -> Operator:
     return run
 
 
-_SUMMING = ("ReduceL1", "ReduceLogSum", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _CORRECTED: dict[str, Callable[[Node], Operator]] = {
-    MATMUL_N_BITS: blocks.MatMulNBits,
     **dict.fromkeys(DEQUANTIZERS, conversions.dequantize_linear),
     **dict.fromkeys(QUANTIZERS, conversions.quantize_linear),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax_family),
-    **dict.fromkeys(("AveragePool", "Erf", "GlobalAveragePool", "Resize", "Upsample"), _through_float32),
-    **dict.fromkeys(_SUMMING, lambda node: _with_float32_sums(evaluated(node))),
     **dict.fromkeys(movement.MOVES, movement.moved),
     "BatchNormalization": _batch_normalization,
     "Conv": windows.conv,
@@ -144,6 +123,7 @@ _CORRECTED: dict[str, Callable[[Node], Operator]] = {
     "Pad": movement.padded,
     "QLinearMatMul": _qlinear_matmul,
     "Range": lambda node: _with_scalars(node, 0, 1, 2),
+    "ReduceLogSum": lambda node: _with_float32_sums(evaluated(node)),
     "RoiAlign": _roi_align,
     "Scatter": lambda node: standard_operator(node, 11, "ScatterElements"),
     "STFT": _stft,

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from lowp._graph import build, functions, ops
-from lowp._graph.primitives import BOOL, DTYPES, FLOAT32, INT32, INT64, PRIMITIVES
+from lowp._graph.primitives import BOOL, FLOAT32, INT32, INT64, PRIMITIVES, STORED
 from lowp._graph.tensor import Tensor, apply, clip, constant, fma, maximum, minimum, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import SumOfCodes, has_one_scale, is_single
@@ -169,7 +169,7 @@ def cast(node: Node, x: Value, like: Value | None = None) -> Value:
     if like is None and not isinstance(node.attribute("to"), int):
         raise NoGraphForm
     dtype = onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to")) if like is None else like.dtype
-    if dtype not in DTYPES:
+    if dtype not in STORED:
         raise NoGraphForm
     if dtype == x.dtype:
         return x

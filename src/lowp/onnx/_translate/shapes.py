@@ -6,7 +6,7 @@ import numpy as np
 
 from lowp._graph import build, functions
 from lowp._graph.sizes import count
-from lowp._graph.tensor import select
+from lowp._graph.tensor import as_tensor, select
 from lowp.onnx._node import Node
 from lowp.onnx._tensors import to_array
 from lowp.onnx._translate.table import translates
@@ -37,7 +37,7 @@ def constant(node: Node) -> Value:
 def constant_of_shape(node: Node, shape: Value) -> Value:
     value = node.attribute("value")
     filler = np.zeros((), np.float32) if value is None else to_array(node.name, value).reshape(())
-    return build.broadcast(tensor(filler), sizes(shape))
+    return build.broadcast(as_tensor(filler) if filler.dtype == np.float16 else tensor(filler), sizes(shape))
 
 
 @translates("Range")

@@ -14,7 +14,7 @@ _NO_FRACTION = 2.0**23  # floats this large are whole
 
 
 def element(dtype: str) -> Type:
-    """As it is in registers."""
+    """As it is in registers, where float16 is only bits."""
     return {"bool": BOOL, "float32": F32}.get(dtype) or Type("i", 8 * np.dtype(dtype).itemsize)
 
 
@@ -36,6 +36,7 @@ class Primitives:
 
     def __init__(self, isa: Isa, dtype: str) -> None:
         self._isa, self._is_real, self._is_signed = isa, dtype == "float32", dtype not in ("uint8", "bool")
+        self._is_half = dtype == "float16"
 
     def apply(self, primitive: str, operands: Sequence[Value], result: str) -> Value:
         if primitive in ("cast", "bit_cast"):
@@ -136,6 +137,10 @@ class Primitives:
         return x.view(element(dtype))
 
     def cast(self, x: Value, dtype: str) -> Value:
+        if self._is_half:
+            return self._isa.widen_halves(x)
+        if dtype == "float16":
+            return self._isa.narrow_to_halves(x)
         target = element(dtype)
         if target == BOOL:
             return x != 0
