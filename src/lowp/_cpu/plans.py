@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     choices: array
     blame: list[Blame]  # for each launch
     own_workspace: np.ndarray | None
+    overwrites: bool = False  # some of its inputs
 
 
 def check_bytes(nbytes: int) -> int:

@@ -116,17 +116,17 @@ class Fusion:
 
     def copy(self, source: Place, order: Sequence[int] | None, label: Iterable[Source]) -> Place:
         target = Place.new(source.shape, source.dtype, order)
-        self._move(source, target, label)
+        self.move(source, target, label)
         return target
 
-    def _move(self, source: Place, target: Place, label: Iterable[Source]) -> None:
+    def move(self, source: Place, target: Place, label: Iterable[Source]) -> None:
         loop, axes = _new_loop(target.shape)
         loop.label = dict.fromkeys(label)
         loop.stores.append((loop.load(source, axes), loop.spread(target, axes)))
         self._close(loop)
 
     def fill(self, target: Place, value: np.generic, label: Iterable[Source]) -> None:
-        self._move(Place.of(np.array(value)).broadcast(target.shape), target, label)
+        self.move(Place.of(np.array(value)).broadcast(target.shape), target, label)
 
     def write(self, tensor: Tensor, target: Place, label: Iterable[Source]) -> None:
         """Puts `tensor` in `target`: straight from its loop, if that walks memory in the same order."""
@@ -137,7 +137,7 @@ class Fusion:
                 loop.stores.append((fused.term, spread))
                 self._close(loop)
                 return
-        self._move(self.place(tensor), target, label)
+        self.move(self.place(tensor), target, label)
 
     # Views
 

@@ -215,4 +215,5 @@ class Lowering:
             dispatches += [(dispatch, cpu.Blame(nodes, message)) for dispatch in lowered]
             read_clock(number)
         results = [ticks, *frame.results] if timed else frame.results
-        return cpu.make_plan(machine, interface, (frame.inputs, results), dispatches, assumptions)
+        plan = cpu.make_plan(machine, interface, (frame.inputs, results), dispatches, assumptions)
+        return plan._replace(overwrites=self._schedule.overwrites)

@@ -46,7 +46,7 @@ class Model:
     ) -> None:
         self.inputs, self.outputs, self._numbers = tuple(inputs), tuple(outputs), tuple(numbers)
         self._trace = trace or Trace()
-        self._lowerings: Cache[cpu.Kernel, Lowering] = Cache(1)
+        self._lowerings: Cache[tuple[cpu.Kernel, int], Lowering] = Cache(2)
         self._plans: Cache[int, tuple[cpu.Team | None, cpu.BoundPlan]] = Cache(MAX_PLANS)
 
     def accepts(self, *arguments: Any) -> bool:
@@ -64,13 +64,18 @@ class Model:
             return None
         return symbols
 
-    def plan(self, arguments: Sequence[Any], kernel: cpu.Kernel, machine: cpu.Machine, timed: bool = False) -> cpu.Plan:
-        """It holds for these arguments, and for all others that keep its guards. `timed` is as `Lowering.plan`'s."""
+    def plan(
+        self, arguments: Sequence[Any], kernel: cpu.Kernel, machine: cpu.Machine, timed: bool = False, in_place: int = 0
+    ) -> cpu.Plan:
+        """It holds for these arguments, and for all others that keep its guards.
+
+        `timed` is as `Lowering.plan`'s, and `in_place` as `Schedule`'s.
+        """
         symbols = self.bind(arguments)
         if symbols is None:
             found = [f"{x.dtype} {x.shape}" if isinstance(x, np.ndarray) else x for x in arguments]
             raise ValueError(f"this graph, of inputs {list(self.inputs)}, does not hold for {found}; build another")
-        lowering = self._lowering(kernel)
+        lowering = self._lowering(kernel, in_place)
         interface = cpu.Interface([cpu.Spec(x.shape, x.dtype) for x in self.inputs], self._numbers)
         with self._trace.assuming(symbols) as assumed:
             return lowering.plan(machine, interface, [self._trace.first, assumed], timed)
@@ -104,15 +109,15 @@ class Model:
         steps = zip(self._lowering(kernel).steps, times, strict=True)
         return [Step(step.label, f"{kernel.name} {step.name}", seconds, True) for step, seconds in steps]
 
-    def _lowering(self, kernel: cpu.Kernel) -> Lowering:
-        return self._lowerings.fetch(kernel, lambda: Lowering(self._schedule(), kernel))
+    def _lowering(self, kernel: cpu.Kernel, in_place: int = 0) -> Lowering:
+        return self._lowerings.fetch((kernel, in_place), lambda: Lowering(self._schedule(in_place), kernel))
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self, in_place: int) -> Schedule:
         tensors = [*self.inputs, *self.outputs]
         if substitute := self._trace.substitution():
             tensors = rewritten(tensors, partial(with_sizes, substitute))
         tensors = rewritten(tensors, _with_constant_product_folded)
-        return Schedule(tensors[: len(self.inputs)], tensors[len(self.inputs) :])
+        return Schedule(tensors[: len(self.inputs)], tensors[len(self.inputs) :], in_place)
 
 
 def _with_constant_product_folded(tensor: Tensor) -> Tensor:

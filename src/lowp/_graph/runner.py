@@ -47,9 +47,7 @@ class Route(NamedTuple):
     in_numpy: tuple[int, ...] = ()
     rest: Hashable = None
     kept: tuple[str, ...] = ()  # for the rest
-    state: Mapping[
-        str, np.ndarray
-    ] = {}  # the last inputs and outputs, which carry over from run to run; their first values
+    state: Mapping[str, np.ndarray] = {}  # the graph's last inputs and outputs, with their first values
 
     def arguments(self, arrays: Arrays) -> list[Any] | None:
         """Those for its plan, unless a value is not one that it was made for."""
@@ -97,11 +95,10 @@ class Content(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """A plan that did all of a run. `call` takes the `feeds`, and gives what the plan's builtin does."""
+    """A plan that did all of a run. `call` takes a dict of feeds, and gives what the plan's builtin does."""
 
     request: Request
-    feeds: tuple[str, ...]
-    call: Callable[..., Any]
+    call: Callable[[Any], Any]
     bound: cpu.BoundPlan
 
 
@@ -133,8 +130,8 @@ class Runner:
         self._requests: Cache[Request, _Stop] = Cache(MAX_REQUESTS)
         self._stops: WeakValueDictionary[Hashable, _Stop] = WeakValueDictionary()
         self._opened: Cache[None, _Opened] = Cache(1)
-        self._turns: Cache[int, threading.RLock] = Cache(1)  # by process, since a forked child must not inherit it
-        self.state: Arrays = {}  # the variables that have left their first values
+        self._turns: Cache[int, threading.RLock] = Cache(1)
+        self.state: Arrays = {}  # the variables that have left their first values, which runs change in place
         self.whole: Shortcut | None = None  # of the last run that had one
 
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
@@ -144,7 +141,8 @@ class Runner:
         while stop is not None:
             leg = self._run_natively(stop, arrays, steps, new_legs)
             route = leg.route
-            if stop.task == request and _is_whole(request, route) and leg.bound:
+            is_new = self.whole is None or self.whole.bound is not leg.bound
+            if is_new and stop.task == request and _is_whole(request, route) and leg.bound:
                 self.whole = self._shortcut(request, route, leg.bound)
             fresh.update(route.outputs)
             arrays.update(route.constants)
@@ -177,20 +175,12 @@ class Runner:
         assert arguments is not None
         return segment, arguments
 
-    def _shortcut(self, request: Request, route: Route, bound: cpu.BoundPlan) -> Shortcut:
-        if not route.state:
-            return Shortcut(request, route.inputs, bound.call, bound)
-        call, state, turns, names, wanted = bound.call, self.state, self._turns, tuple(route.state), len(request.wanted)
-
-        def with_state(*feeds: Any) -> Any:
-            with turns.get(os.getpid()) or turns.fetch(os.getpid(), threading.RLock):
-                results = call(*feeds, *map(state.get, names))
-                if type(results) is list:
-                    state.update(zip(names, results[wanted:]))  # noqa: B905  (a keyword would slow it)
-                    del results[wanted:]
-            return results
-
-        return Shortcut(request, route.inputs[: -len(names)], with_state, bound)
+    def _shortcut(self, request: Request, route: Route, bound: cpu.BoundPlan) -> Shortcut | None:
+        feeds = route.inputs[: len(route.inputs) - len(route.state)]
+        if (call := bound.by_name(feeds, tuple(route.state), self.state)) is None:
+            return None
+        takes_turns = route.state and not bound.is_atomic
+        return Shortcut(request, partial(_in_turn, self._turns, call) if takes_turns else call, bound)
 
     def _stop(self, task: Hashable) -> _Stop:
         if (known := self._stops.get(task)) is not None:
@@ -220,7 +210,8 @@ class Runner:
                 return leg
         while True:
             segment, arguments = self.segment(stop.task, arrays)
-            bound = cpu.BoundPlan.of(partial(segment.model.plan, arguments, self._open().kernel), self._team)
+            make = partial(segment.model.plan, arguments, self._open().kernel, in_place=len(segment.route.state))
+            bound = cpu.BoundPlan.of(make, self._team)
             leg = stop.legs.add(_Leg(segment.route, bound.plan))
             leg.bound = bound
             new_legs.append((stop.task, leg.route, leg.plan))
@@ -236,11 +227,25 @@ class Runner:
             leg.bound = bound
         if not route.state:
             return _run_plan(bound, route, arrays, arrays)
-        with self._turns.fetch(os.getpid(), threading.RLock):
-            has_run = _run_plan(bound, route, self._with_state(route, arrays), arrays)
+        with _turn(self._turns):
+            given = self._with_state(route, arrays)
+            for name, first in route.state.items():
+                if given[name] is first or not keeps_state:
+                    given[name] = given[name].copy()
+            has_run = _run_plan(bound, route, given, arrays)
             if has_run and keeps_state:
-                self.state.update({name: arrays.pop(name) for name in route.state})
+                self.state.update({name: given[name] for name in route.state})
         return has_run
+
+
+def _turn(turns: Cache[int, threading.RLock]) -> threading.RLock:
+    """A lock for each process, since a forked child must not inherit one that is held."""
+    return turns.fetch(os.getpid(), threading.RLock)
+
+
+def _in_turn(turns: Cache[int, threading.RLock], call: Callable[..., Any], *arguments: Any) -> Any:
+    with _turn(turns):
+        return call(*arguments)
 
 
 class _Opened:
@@ -263,16 +268,12 @@ def _run_plan(bound: cpu.BoundPlan, route: Route, given: Arrays, arrays: Arrays)
         return False
     results = bound.run(*arguments)
     if results is None:
-        plain = [x if _is_plain(x) else as_plans_take(x) for x in arguments]
+        plain = list(map(as_plans_take, arguments))
         if any(mine is not theirs for mine, theirs in zip(plain, arguments, strict=True)):
             results = bound.run(*plain)
     if results is not None:
-        arrays.update(zip(route.outputs, results, strict=True))
+        arrays.update(zip(route.outputs, results, strict=False))  # the state has no results
     return results is not None
-
-
-def _is_plain(x: Any) -> bool:
-    return type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative and x.dtype.char not in "lqi"
 
 
 def _is_whole(request: Request, route: Route) -> bool:

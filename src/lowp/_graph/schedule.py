@@ -171,9 +171,13 @@ class _Joining(NamedTuple):
 
 
 class Schedule:
-    """`inputs` and `results` are each the whole of a buffer of its own, in C order."""
+    """`inputs` and `results` are each the whole of a buffer of its own, in C order.
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    The last `in_place` outputs have no results. The final steps write them over as many of the last inputs, so a run
+    that fails leaves those as they were.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: int = 0) -> None:
         self._fusion = fusion = Fusion()
         self.inputs = [Place.new(tensor.shape, tensor.dtype) for tensor in inputs]
         fusion.places.update(zip(inputs, self.inputs, strict=True))
@@ -189,8 +193,18 @@ class Schedule:
             elif tensor not in fusion.places:
                 self._add(tensor)
         taken = {place.buffer for place in self.inputs}
-        self.results = [self._result(tensor, taken) for tensor in outputs]
+        kept = len(outputs) - in_place
+        self.results = [self._result(tensor, taken) for tensor in outputs[:kept]]
+        self._overwrite(self.inputs[len(inputs) - in_place :], outputs[kept:])
+        self.overwrites = in_place > 0
         self.steps: list[Loop | Call] = fusion.finish()
+
+    def _overwrite(self, targets: Sequence[Place], tensors: Sequence[Tensor]) -> None:
+        fusion, changing = self._fusion, {target.buffer for target in targets}
+        sources = [fusion.place(tensor) for tensor in tensors]
+        sources = [fusion.copy(source, None, ()) if source.buffer in changing else source for source in sources]
+        for tensor, source, target in zip(tensors, sources, targets, strict=True):
+            fusion.move(source, target, tensor.label)
 
     def _result(self, tensor: Tensor, taken: set[Buffer]) -> Place:
         place = self._fusion.place(tensor)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp._cpu import models as cpu
 from lowp._graph.model import Step
-from lowp._graph.runner import Request, Runner, Shortcut
+from lowp._graph.runner import Request, Runner
 from lowp._spec.checks import as_array, check_integer, printable
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -84,8 +84,8 @@ class BaseSession:
         self._output_names = tuple(port.name for port in outline.outputs)
         self._names, self._lowp_nodes, self._runner = outline.names, tuple(outline.lowp_nodes), runner
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
-        # The names of the last run, and what did it. That declines any array unlike those that were checked then.
-        self._shortcut: tuple[list[str] | None, Shortcut] | None = None
+        # The last run's names, a call that declines any feeds unlike those that were checked then, and its errors.
+        self._shortcut: tuple[list[str] | None, Callable[[Any], Any], Callable[[bytes], Exception]] | None = None
 
     def reset(self) -> None:
         """Gives a stateful model's variables their first values again."""
@@ -120,18 +120,17 @@ class BaseSession:
             names = _only("names", names, "output_names", output_names)
         if input_feed is not None:
             feeds = _only("feeds", feeds, "input_feed", input_feed)
-        if (shortcut := self._shortcut) and type(feeds) is dict:
-            wanted, (_, keys, call, bound) = shortcut
-            if len(feeds) == len(keys) and (names is wanted or (type(names) is list and names == wanted)):
-                results = call(*map(feeds.get, keys))
-                if type(results) is list:
-                    return results
-                if results is not None:
-                    raise bound.error(results)
+        shortcut = self._shortcut
+        if shortcut and (names is shortcut[0] or (type(names) is list and names == shortcut[0])):
+            results = shortcut[1](feeds)
+            if type(results) is list:
+                return results
+            if results is not None:
+                raise shortcut[2](results)
         request, checked = self._request(names, feeds)
         results = self._runner.run(request, checked)
-        if (whole := self._runner.whole) and whole.request == request and checked.keys() == set(whole.feeds):
-            self._shortcut = None if names is None else list(request.wanted), whole
+        if (whole := self._runner.whole) and whole.request == request:
+            self._shortcut = None if names is None else list(request.wanted), whole.call, whole.bound.error
         return results
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:

@@ -43,13 +43,13 @@ class Session(BaseSession):
 
     def __getstate__(self) -> dict[str, Any]:
         """The model itself, so that it opens on any CPU and without its file, and what its variables hold."""
-        state = dict(self._runner.state)
+        state = {name: array.copy() for name, array in self._runner.state.items()}
         return {"model": self._file.data, "signature": self._signature, "threads": self._threads, "state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._signature = state["signature"]
         self._open(read(state["model"], self._signature), state["threads"])
-        self._runner.state = dict(state["state"])
+        self._runner.state.update({name: array.copy() for name, array in state["state"].items()})
 
     def layers(self) -> list[ModelLayer]:
         """Each integer product and convolution, in order, as a prepared layer with the names of its tensors."""

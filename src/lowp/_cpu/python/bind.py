@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -25,6 +26,7 @@ from lowp._cpu.runtime.records import Executable, Execute, Run
 
 Call: TypeAlias = "Callable[..., np.ndarray | None]"
 
+_MOST_ATOMIC_CYCLES = 200_000
 _METH_FASTCALL = 0x80
 _TOO_MANY_BYTES = 2**62
 _BAD_INDEX = "an index is negative or past the end of what it selects from; check the model's inputs"
@@ -47,9 +49,11 @@ def _load_pool() -> None:
 
 
 @cache
-def _builtin_maker(generator: Callable[..., None]) -> Callable[[tuple[Any, ...]], Any]:
+def _builtin_maker(
+    generator: Callable[..., None], signature: type[native.Call] = native.Call
+) -> Callable[[tuple[Any, ...]], Any]:
     _load_pool()
-    address = locate(Code(generator, kernels.best().isa), native.Call.__name__)
+    address = locate(Code(generator, kernels.best().isa), signature.__name__)
     definition = threads.immortal(struct.pack("PPiP", threads.immortal(b"lowp_call\0"), address, _METH_FASTCALL, 0))
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -138,7 +142,15 @@ class BoundPlan:
             threads.place_workers()
         is_fixed = not plan.numbers and all(None not in shape for _, shape in plan.inputs)
         head = array("q", plan_entry.Sizing(busy=0, stale=not is_fixed).words) + values
-        blank = head + _placed(plan.image, team)
+        placed, cycles = _placed(plan.image, team), Executable.offset("cycles") // WORD
+        is_brief = (
+            is_fixed and placed[cycles] < _MOST_ATOMIC_CYCLES and placed[Executable.offset("threads") // WORD] == 1
+        )
+        # A brief plan that changes its inputs keeps the GIL, which is cheaper than a lock.
+        self.is_atomic = plan.overwrites and is_brief and getattr(sys, "_is_gil_enabled", lambda: True)()
+        if self.is_atomic:
+            placed[cycles] = 0
+        blank = head + placed
         kept = None if is_fixed else blank[:]
         door = plan_entry.Door(
             pool=threads.POOL,
@@ -168,7 +180,24 @@ class BoundPlan:
         for dtype, (_, axes) in zip(dtypes, operands, strict=True):
             words.extend(plan_entry.Described(type_number=dtype.num, dtype=id(dtype), axes=len(axes)).words)
             words.extend(plan_entry.READ if axis is None else axis for axis in axes)
-        self.call: Callable[..., Any] = make_builtin((words.tobytes(), blank, kept, dtypes, plan))
+        self._state = words.tobytes(), blank, kept, dtypes, plan
+        self.call: Callable[..., Any] = make_builtin(self._state)
+
+    def by_name(self, passed: Sequence[str], others: Sequence[str], found_in: dict) -> Callable[[Any], Any] | None:
+        """As `call`, for a dict of the `passed` arrays. It finds the `others` itself. None if there are too many."""
+        keys = (*passed, *others)
+        if len(keys) > plan_entry.MOST_NAMES:
+            return None
+        names = plan_entry.Names(
+            plan=id(self._state),
+            passed=len(passed),
+            count=len(keys),
+            others=id(found_in),
+            dict_type=id(dict),
+            none=id(None),
+        )
+        record = array("q", [*names.words, *map(id, keys)]).tobytes()
+        return _builtin_maker(plan_entry.plan_entry, plan_entry.CallByName)((record, self._state, keys, found_in))
 
     @classmethod
     def of(cls, make: Callable[[Machine], Plan], team: threads.Team | None = None) -> BoundPlan:

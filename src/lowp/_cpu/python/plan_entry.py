@@ -2,6 +2,8 @@
 
 `call(*arrays, *numbers)` gives a list of new arrays. It gives None, having done nothing, if the plan is not for such
 arguments. If a task ends the run, it gives the bytes of the `Run`, which say why.
+
+A second builtin finds those arrays in dicts, which in Python would take as long as a tiny model does.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from lowp._cpu.runtime.records import ARENA_SLOT, RESULT_SLOT, Executable, Pool,
 from lowp._spec.symbols import LARGEST_SYMBOL
 
 READ = -1  # the length of an input's axis that is the next reading
+MOST_NAMES = 256  # so that the stack frame stays within a page
 
 
 class Described(Record):
@@ -61,6 +64,21 @@ class Sizing(Record, mutable=True):
 
     busy: Integer
     stale: Integer
+
+
+class Names(Record):
+    """Each argument's key follows it: first those in the dict that a call passes, then those in `others`."""
+
+    plan: Pointer  # the state of the plan's own builtin
+    passed: Integer
+    count: Integer
+    others: Pointer
+    dict_type: Pointer
+    none: Pointer
+
+
+class CallByName(Call):
+    """Its one argument is a dict, which must have no other keys."""
 
 
 class _OnSizing(Signature):
@@ -217,4 +235,33 @@ def plan_entry(module: Module, isa: Isa) -> None:
             code.call("PyMem_RawFree", None, memory)
     with code.when(result == door.none):
         code.call("Py_IncRef", None, door.none)
+    code.leave(result)
+    _define_call_by_name(module, function)
+
+
+def _define_call_by_name(module: Module, call: Call) -> None:
+    function = CallByName.define(module)
+    code, names, passed = function.code, Names.at(function.record()), function.objects.load(PTR)
+    arguments, found, result = code.stack(WORD * MOST_NAMES), code.variable(0), code.variable(names.none)
+    with (
+        code.when(type_of(passed) == names.dict_type),
+        code.when(code.call("PyDict_Size", I64, passed) == names.passed),
+    ):
+        with code.repeat() as stop_if:
+            stop_if(found == names.count)
+            key = _word(names.pointer + Names.size, found).load(PTR)
+            argument = code.call("PyObject_GetItem", PTR, (found < names.passed).select(passed, names.others), key)
+            with code.when(argument == 0):
+                code.call("PyErr_Clear", None)
+            stop_if(argument == 0)
+            _word(arguments, found).store(argument)
+            found.set(found + 1)
+        with code.when(found == names.count):
+            result.set(call(state=names.plan, objects=arguments, count=names.count))
+            with code.when(result == names.none):
+                code.call("Py_DecRef", None, names.none)
+        with code.loop(0, found.get()) as number:
+            code.call("Py_DecRef", None, _word(arguments, number).load(PTR))
+    with code.when(result == names.none):
+        code.call("Py_IncRef", None, names.none)
     code.leave(result)
