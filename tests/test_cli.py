@@ -289,6 +289,26 @@ def test_bench_races_each_installed_runtime_on_the_models_that_it_reads(cli, mod
         assert row["over_fastest_peer"] == (min(r["seconds"] for r in theirs) / ours["seconds"] if theirs else None)
 
 
+def test_bench_gives_every_runtime_the_same_stream_of_changing_sizes(cli, models, monkeypatch):
+    seen = {"lowp": [], "onnxruntime": []}
+    for name, rows in seen.items():
+
+        def loader(path, load=runtimes.RUNTIMES[name].loader, rows=rows):
+            def recording(example, threads):
+                run = load(path)(example, threads)
+                return lambda feeds: rows.append((len(feeds["a"]), len(feeds["ids"]))) or run(feeds)
+
+            return recording
+
+        monkeypatch.setitem(runtimes.RUNTIMES, name, runtimes.RUNTIMES[name]._replace(loader=loader))
+    status, output, _ = cli("bench m.onnx --size rows=3..9 --peers onnxruntime --rounds 2")
+    assert status == 0
+    assert "takes sizes that change" in output
+    assert "Every result is right" in output
+    assert seen["lowp"] == seen["onnxruntime"]
+    assert set(seen["lowp"]) == {(rows, rows) for rows in range(3, 10)}
+
+
 def test_bench_takes_real_inputs_and_weighs_each_runtime_in_a_fresh_process(cli, models):
     ballast = np.ones(2**29, np.uint8)
     status, output, _ = cli("bench m.onnx --input a=a.npy --size ids=4 --peers onnxruntime --rounds 1 --load")
@@ -333,6 +353,7 @@ def test_bench_fails_if_lowp_is_one_code_from_a_tflite_reference(cli, models, mo
         ("m.onnx --gpu --kernel avx2", "leave out --kernel and --gpu"),
         ("4x4x4 --load", "leave out --load"),
         ("m.onnx --size rows", "tokens=128"),
+        ("m.onnx --size rows=9..3", "low end first"),
         ("m.onnx --size row=2", "['rows', 'a', 'ids']"),
         ("m.onnx --size rows=2x2", "one number"),
         ("m.onnx --size a=2x2", "(any, 9)"),

@@ -1,5 +1,6 @@
 """State, signatures, loops and custom operators, as a session shows them."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -143,3 +144,13 @@ def test_detections_that_are_not_found_are_zeros(is_regular):
     boxes, *others = (y.tolist() for y in lowp.tflite.Session(bytes(m)).run(None, m.feeds))
     assert boxes == [[[0, 0, 2, 2], [4, 3, 6, 7], [0, 0, 0, 0]]]
     assert others == [[[1, 0, 0]], [[0.75, 0.25, 0]], [2]]
+
+
+def test_a_pickled_session_goes_on_from_its_state_and_apart_from_the_first():
+    session = lowp.tflite.Session(bytes(counter()), signature="add", threads=1)
+    for _ in range(3):
+        session.run(None, STEP)
+    twin = pickle.loads(pickle.dumps(session))
+    assert [each.run(None, STEP)[0].tolist() for each in (twin, twin, session)] == [[14, 28], [15, 30], [14, 28]]
+    twin.reset()
+    assert twin.run(None, STEP)[0].tolist() == [11, 22]

@@ -12,6 +12,27 @@ if TYPE_CHECKING:
     from lowp._graph.session import Port
 
 Sizes = Mapping[str, tuple[int, ...]]  # by name: a free size, or an input's whole shape
+Ranges = Mapping[str, tuple[range, ...]]
+
+
+def parse_ranges(text: str) -> tuple[str, tuple[range, ...]]:
+    """As `parse_size`, where any size may also be LOW..HIGH."""
+    name, _, sizes = text.rpartition("=")
+    if not name or ".." not in sizes:
+        name, fixed = parse_size(text)
+        return name, tuple(range(size, size + 1) for size in fixed)
+    matches = [re.fullmatch(r"([1-9]\d*)(?:\.\.(\d+))?", size) for size in sizes.split("x")]
+    ranges = tuple(range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in matches)
+    if not all(ranges):
+        raise ValueError(
+            f"--size must give a range like tokens=8..128, from 1 up and with its low end first, not {text!r}"
+        )
+    return name, ranges
+
+
+def draw_sizes(ranges: Ranges, seed: int) -> Sizes:
+    random = np.random.default_rng(seed)
+    return {name: tuple(int(random.integers(each.start, each.stop)) for each in axes) for name, axes in ranges.items()}
 
 
 def parse_size(text: str) -> tuple[str, tuple[int, ...]]:

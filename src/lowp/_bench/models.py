@@ -13,7 +13,7 @@ from tqdm import tqdm
 from lowp._bench import environment, footprint
 from lowp._bench.race import summarize
 from lowp._bench.runtimes import REFERENCES, RUNTIMES, Feeds, Run
-from lowp._bench.turns import best_seconds
+from lowp._bench.turns import Stream, best_seconds, median_seconds
 
 LEAST_COSINE = 0.99  # runtimes round in their own ways, and a deep model spreads the difference
 
@@ -21,7 +21,14 @@ LEAST_COSINE = 0.99  # runtimes round in their own ways, and a deep model spread
 class Case(NamedTuple):
     name: str
     path: Path
-    feeds: Callable[[int], Feeds]  # for a seed; all have the same shapes
+    feeds: Callable[[int], Feeds]  # for a seed
+    stream: Stream | None = None  # if the sizes change from call to call
+
+
+def requests(feeds: Callable[[int], Feeds], turn: int, count: int = 16) -> Callable[[Run], int]:
+    """A `Stream` of calls that do not depend on each other."""
+    batch = [feeds(seed) for seed in range(turn * count, (turn + 1) * count)]
+    return lambda run: sum(1 for _ in map(run, batch))
 
 
 def _is_close(found: Any, expected: Any) -> bool:
@@ -80,7 +87,11 @@ def race(case: Case, peers: Sequence[str], *, threads: int, rounds: int, with_lo
         if reason := attempt(partial(start, name))[1]:
             refusals[name] = reason
     verdicts = _verdicts(case, runs)
-    seconds = best_seconds({name: partial(run, feeds) for name, run in runs.items()}, rounds, rival_pools=threads > 1)
+    if case.stream:
+        seconds = median_seconds(runs, case.stream, rounds, rival_pools=threads > 1)
+    else:
+        calls = {name: partial(run, feeds) for name, run in runs.items()}
+        seconds = best_seconds(calls, rounds, rival_pools=threads > 1)
     results = {
         name: {"seconds": seconds[name], "right": is_right}
         | (footprint.measure(name, case.path, feeds, threads) if with_load else {})
@@ -90,6 +101,7 @@ def race(case: Case, peers: Sequence[str], *, threads: int, rounds: int, with_lo
     return {
         "model": case.name,
         "inputs": {name: list(value.shape) for name, value in feeds.items()},
+        "sizes_change": case.stream is not None,
         "results": results,
         "refusals": refusals,
         "over_fastest_peer": min(rivals) / seconds["lowp"] if rivals else None,

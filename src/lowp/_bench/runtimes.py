@@ -16,7 +16,7 @@ import numpy as np
 
 Feeds = Mapping[str, np.ndarray]
 Run = Callable[[Feeds], Sequence[Any]]  # gives all of the outputs, in the file's order
-Load = Callable[[Feeds, int], Run]  # for feeds of these shapes, on this many threads
+Load = Callable[[Feeds, int], Run]  # for a first call like this, on this many threads
 
 
 def _lowp(path: Path) -> Load:
@@ -55,13 +55,22 @@ def _litert(path: Path, is_reference: bool = False) -> Load:
         model = Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=resolver)
         inputs = {port["name"]: port["index"] for port in model.get_input_details()}
         outputs = [port["index"] for port in model.get_output_details()]
-        for name, value in example.items():
-            model.resize_tensor_input(inputs[name], value.shape)
-        model.allocate_tensors()
+
+        def resize(feeds: Feeds) -> None:
+            for name, value in feeds.items():
+                model.resize_tensor_input(inputs[name], value.shape)
+            model.allocate_tensors()
+
+        resize(example)
 
         def run(feeds: Feeds) -> list[np.ndarray]:
-            for name, value in feeds.items():
-                model.set_tensor(inputs[name], value)
+            try:
+                for name, value in feeds.items():
+                    model.set_tensor(inputs[name], value)
+            except ValueError:  # comparing the shapes first would slow LiteRT where they repeat
+                resize(feeds)
+                for name, value in feeds.items():
+                    model.set_tensor(inputs[name], value)
             model.invoke()
             return [*map(model.get_tensor, outputs)]
 

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size",
         action="append",
         metavar="NAME=N",
-        help="a free size, or an input's shape, such as x=1x128; default: 1",
+        help="a free size, or an input's shape, such as x=1x128; N=8..128 changes with each call; default: 1",
     )
     models.add_argument("--input", action="append", help="in place of random values: X.npy, NAME=X.npy or X.npz")
     shapes.add_argument("--conv", action="store_true", default=None, help="time the standard convolutions")

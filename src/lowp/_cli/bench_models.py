@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lowp._bench import environment, models
-from lowp._bench.feeds import Sizes, parse_size, random_feeds, size_names
+from lowp._bench.feeds import Ranges, draw_sizes, parse_ranges, random_feeds, size_names
 from lowp._bench.runtimes import RUNTIMES
 from lowp._cli import bench_options, files
 from lowp._model_files import open_session
@@ -18,12 +18,14 @@ PEERS = [name for name in RUNTIMES if name != "lowp"]
 _MARKS = {True: " ", False: "*", None: "?"}
 
 
-def _case(path: str, sizes: Sizes, inputs: Sequence[str], read: Callable[..., Any]) -> tuple[models.Case, list[str]]:
+def _case(path: str, ranges: Ranges, inputs: Sequence[str], read: Callable[..., Any]) -> tuple[models.Case, list[str]]:
     """A case, and the names that --size may use for it."""
     ports = open_session(path).get_inputs()
-    given = read(inputs, ports, sizes)
+    given = read(inputs, ports, draw_sizes(ranges, 0))
     made_up = [port for port in ports if port.name not in given]
-    case = models.Case(path, Path(path), lambda seed: random_feeds(made_up, sizes, seed) | given)
+    case = models.Case(path, Path(path), lambda seed: random_feeds(made_up, draw_sizes(ranges, seed), seed) | given)
+    if any(len(each) > 1 for name in size_names(made_up) for each in ranges.get(name, ())):
+        case = case._replace(stream=partial(models.requests, case.feeds))
     return case, [*size_names(made_up), *given]
 
 
@@ -33,7 +35,7 @@ def cases(
     inputs: Sequence[str] = (),
     read: Callable[..., Any] = files.read_feeds,
 ) -> list[models.Case]:
-    sizes = dict(map(parse_size, size_texts))
+    sizes = dict(map(parse_ranges, size_texts))
     opened = [_case(path, sizes, inputs, read) for path in paths]
     known = list(dict.fromkeys(name for _, names in opened for name in names))
     if unknown := [name for name in sizes if name not in known]:
@@ -78,7 +80,8 @@ def _print_table(report: dict[str, Any]) -> None:
     print()
     for row in rows:
         shapes = (f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in row["inputs"].items())
-        print(f"{row['model']} takes {', '.join(shapes) or 'no input'}.")
+        takes = "takes sizes that change, such as" if row["sizes_change"] else "takes"
+        print(f"{row['model']} {takes} {', '.join(shapes) or 'no input'}.")
         for name, reason in row["refusals"].items():
             print(f"{name} cannot run {row['model']}: {reason}")
     verdicts = {result["right"] for row in rows for result in row["results"].values()}

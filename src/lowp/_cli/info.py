@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     _show("Kernels", ", ".join(f"{name} (default)" if name == default else name for name in lowp.kernels()))
     _show("Threads", f"{lowp.get_num_threads()} (usable cores: {host.usable_cores()})")
     folder = kernel_cache.folder()
-    _show(
-        "Cache", f"{folder} (compiled kernels: {len(kernel_cache.files())})" if folder else "none; set LOWP_CACHE_DIR"
-    )
+    used, limit = kernel_cache.total_bytes(".plan") >> 20, kernel_cache.limit_bytes() >> 20
+    held = f"compiled kernels: {len(kernel_cache.files())}; models: {used} of {limit} MB"
+    _show("Cache", f"{folder} ({held})" if folder else "none; set LOWP_CACHE_DIR")
     _show("GPU", *_adapters())

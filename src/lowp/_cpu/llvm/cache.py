@@ -49,6 +49,14 @@ def files(suffix: str = ".kernel") -> list[Path]:
     return []
 
 
+def total_bytes(suffix: str) -> int:
+    total = 0
+    for path in files(suffix):
+        with contextlib.suppress(OSError):  # another process may have just removed it
+            total += path.stat().st_size
+    return total
+
+
 def _path(key: str, suffix: str) -> Path:
     if parent := folder():
         return parent / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
