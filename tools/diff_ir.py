@@ -58,6 +58,7 @@ VARIANTS: dict[str, list[Any]] = {
         (5, 5, False, 32, True, 2, 1),  # Q5_K
     ],
     "height": [1, 4],
+    "arithmetic": [(False, True), (True, False)],
     "segment": [16, 32],
     "index_dtype": ["uint8", "int32", "int64"],
 }

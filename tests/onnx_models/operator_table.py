@@ -148,6 +148,9 @@ MULTIPLYING = [
     case("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
     case("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], output_shape=[10, 12], first=11),
     case("ConvTranspose", IMAGE, normal(4, 2, 3, 2), dilations=[2, 1], output_padding=[1, 0], strides=[2, 1]),
+    case("ConvTranspose", IMAGE, normal(4, 3, 2, 3), normal(6), group=2, dilations=[2, 3], strides=[1, 2]),
+    case("ConvTranspose", X, normal(3, 1, 3), normal(3), group=3, strides=[2], pads=[1, 1], output_padding=[1]),
+    case("ConvTranspose", X, normal(3, 2, 2), strides=[5], pads=[3, 0]),
 ]
 
 MOVING = [

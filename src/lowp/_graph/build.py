@@ -127,7 +127,7 @@ def reduce(kind: Literal["sum", "max", "min"], x: Tensor, axes: Iterable[int]) -
     return make(ops.Reduce(kind, chosen), [x], shape, x.dtype, None if kind == "sum" else _shared_coding(x))
 
 
-def _slide(window: Window, x: Tensor) -> tuple[Window, Shape]:
+def slide(window: Window, x: Tensor) -> tuple[Window, Shape]:
     """`window` with explicit padding, and the (batch, height, width) that it gives."""
     if x.ndim != 4:
         raise ValueError(f"images must be (batch, height, width, channels), not of shape {x.shape}")
@@ -142,7 +142,7 @@ def pool(
     """Over NHWC images, with `lowp.conv2d`'s geometry."""
     check_dtype("a pool's input", x.dtype, NUMBERS)
     height, width = check_integers("a pool's size", size, (1, checks.INT32[1])).values.tolist()
-    window, pixels = _slide(check_window((1, height, width, 1), stride, padding, dilation), x)
+    window, pixels = slide(check_window((1, height, width, 1), stride, padding, dilation), x)
     coding = None if kind == "sum" else _shared_coding(x)
     return make(ops.Pool(kind, window), [x], (*pixels, x.shape[3]), x.dtype, coding)
 
@@ -245,7 +245,7 @@ def convolution(
     if w.value is None:
         raise ValueError("a convolution's weights must be constant")
     filters = w.value.shape
-    window, pixels = _slide(check_window(filters, stride, padding, dilation), x)
+    window, pixels = slide(check_window(filters, stride, padding, dilation), x)
     groups = check_groups(groups, filters[0])
     if x.shape[3] != filters[3] * groups or not math.prod(filters):
         raise ValueError(f"weights of shape {filters} in {groups} groups do not fit images of shape {x.shape}")

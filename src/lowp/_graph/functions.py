@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -296,12 +296,11 @@ def transposed_convolution(
     dilation: Any = 1,
     before: Sequence[int] = (0, 0),
     w_zero_point: Any = 0,
-    convolve: Callable[..., Tensor] = build.convolution,
     **terms: Any,
 ) -> Tensor:
     """Input pixel `i` and tap `k` add to result pixel `i * stride + k * dilation - before`, of `size` (height, width).
 
-    `w` and `terms` are as `convolve`'s. Each phase of the stride is a convolution by just its own taps.
+    `w` and `terms` are as `build.convolution`'s. Each phase of the stride is a convolution by just its own taps.
     """
     if w.value is None or x.ndim != 4 or any(length < 1 for length in size):
         raise ValueError(f"a transposed convolution needs constant weights, NHWC images and a size over 0, not {size}")
@@ -319,7 +318,7 @@ def transposed_convolution(
             shape = len(filters), max(len(row.taps), 1), max(len(column.taps), 1), filters.shape[3]
             filters, zero_point = np.zeros(shape, w.dtype), 0
         spacing = row.dilation, column.dilation
-        y = convolve(x, constant(filters), padding=padding, dilation=spacing, w_zero_point=zero_point, **terms)
+        y = build.convolution(x, constant(filters), padding=padding, dilation=spacing, w_zero_point=zero_point, **terms)
         y = build.slice_axis(y, 1, row.skipped, row.skipped + height)
         parts.append(build.slice_axis(y, 2, column.skipped, column.skipped + width))
     batch, channels = x.shape[0], w.shape[0]

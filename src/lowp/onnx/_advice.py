@@ -8,7 +8,7 @@ from lowp.onnx._graph import Graph
 from lowp.onnx._node import Node, standard_domain, walk
 from lowp.onnx._translate import TRANSLATORS
 
-_LAYERS = ("Attention", "Conv", "ConvTranspose", "FusedGemm", "FusedMatMul", "Gemm", "MatMul")
+_LAYERS = ("Attention", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul")
 _MARKS_OF_A_QUANTIZER = ("Quantize", "QLinear", "QOrdered", "QMoE", "Bnb4", "FpQ4")
 
 

@@ -39,7 +39,7 @@ class LayerFinder:
                 self._with_one_scale.update(node.outputs)
 
     def runs_on_lowp(self, node: Node) -> bool:
-        if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedGemm"):
+        if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
             return node.kind in _INTEGER_LAYERS
         if are_block_weights(node, self._constants.get(node.input(1))):
             return True

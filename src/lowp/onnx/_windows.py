@@ -85,3 +85,14 @@ def plane(axes: Sequence[Axis]) -> dict[str, Any]:
         "dilation": (down.dilation, across.dilation),
         "padding": ((down.before, down.after), (across.before, across.after)),
     }
+
+
+def kept_plane(node: Node, axes: Sequence[Axis], sizes: Sequence[int]) -> dict[str, Any]:
+    """As `plane`, the keywords of a transposed convolution."""
+    window, kept = plane(axes), [slice(0, 1), *kept_parts(node, axes, sizes)][-2:]
+    return {
+        "size": [part.stop - part.start for part in kept],
+        "before": [part.start for part in kept],
+        "stride": window["stride"],
+        "dilation": window["dilation"],
+    }

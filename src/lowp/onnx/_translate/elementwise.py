@@ -16,6 +16,7 @@ from lowp._graph.primitives import BOOL, FLOAT32, INT32, INT64, PRIMITIVES, STOR
 from lowp._graph.tensor import Tensor, apply, clip, constant, fma, maximum, minimum, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import SumOfCodes, has_one_scale, is_single
+from lowp.onnx._translate.float_convolutions import Convolved
 from lowp.onnx._translate.layers import Scaled, Sums
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import (
@@ -192,7 +193,7 @@ def clip_(node: Node, x: Value, low: Value | None = None, high: Value | None = N
         low, high = (None if bound is None else np.array(bound, x.dtype) for bound in fixed)
     if not all(bound is None or is_single(bound) for bound in (low, high)):
         raise NoGraphForm
-    if isinstance(x, Scaled):
+    if isinstance(x, Scaled | Convolved):
         least = -np.inf if low is None else known(low).item()
         if clipped := x.clipped(least, np.inf if high is None else known(high).item()):
             return clipped

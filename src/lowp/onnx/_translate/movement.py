@@ -66,6 +66,12 @@ def channels_first(x: Tensor) -> Tensor:
     return transpose_once(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
+def as_images(x: Tensor) -> Tensor:
+    """NCHW as NHWC, and NCW as an image one pixel high."""
+    last = channels_last(x)
+    return build.reshape(last, (last.shape[0], 1, *last.shape[1:])) if x.ndim == 3 else last
+
+
 def transposed(x: Value, axes: Sequence[int]) -> Value:
     order = [build.check_axis(axis, x.ndim) for axis in axes]
     return x if order == list(range(x.ndim)) else rearranged(x, partial(transpose_once, axes=order), order.index)

@@ -18,11 +18,12 @@ from lowp._spec.stages import Accumulator
 from lowp.onnx._node import Node
 from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import Dequantized, has_one_scale, is_single, per_tensor
+from lowp.onnx._translate.float_convolutions import convolved
 from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
-from lowp.onnx._translate.movement import channels_first, channels_last, transposed
+from lowp.onnx._translate.movement import as_images, channels_first, transposed
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
-from lowp.onnx._windows import kept_parts, plane, window_axes
+from lowp.onnx._windows import kept_plane, plane, window_axes
 
 # Quantizers that multiply the two scales in float64 write a bias scale this close to the float32 product.
 _SCALE_TOLERANCE = 2**-22
@@ -106,8 +107,8 @@ def _convolution_layer(
     ]
     multiply = partial(
         build.convolution,
-        _as_images(codes),
-        _as_images(tensor(filters)),
+        as_images(codes),
+        as_images(tensor(filters)),
         **plane(widened_axes),
         groups=node.attribute("group", 1),
         x_zero_point=zero_point,
@@ -121,18 +122,11 @@ def _transposed_layer(
 ) -> Contraction:
     filters, sizes = known(w).swapaxes(0, 1), x.shape[2:]
     axes = window_axes(node, sizes, filters.shape[2:])
-    kept = kept_parts(node, axes, sizes)
-    if len(kept) == 1:  # an image one pixel high
-        kept.insert(0, slice(0, 1))
-    window = plane(axes)
     multiply = partial(
         functions.transposed_convolution,
-        _as_images(tensor(x)),
-        _as_images(tensor(filters)),
-        [part.stop - part.start for part in kept],
-        stride=window["stride"],
-        dilation=window["dilation"],
-        before=[part.start for part in kept],
+        as_images(tensor(x)),
+        as_images(tensor(filters)),
+        **kept_plane(node, axes, sizes),
         x_zero_point=_image_zero_point(x, x_zero_point),
         w_zero_point=_filter_zero_points(w_zero_point),
     )
@@ -147,12 +141,6 @@ def _image_layer(multiply: Callable[..., Tensor], rank: int) -> Contraction:
         return channels_first(build.reshape(y, (batch, *pixels, channels)))
 
     return Contraction(multiply, arrange, (batch, channels, *pixels), -1 - rank)
-
-
-def _as_images(x: Tensor) -> Tensor:
-    """NCHW as NHWC, and NCW as an image one pixel high."""
-    last = channels_last(x)
-    return build.reshape(last, (last.shape[0], 1, *last.shape[1:])) if x.ndim == 3 else last
 
 
 def _layer(node: Node, x: Value, x_zero_point: Value | None, w: Value, w_zero_point: Value | None) -> Contraction:
@@ -268,7 +256,7 @@ def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
     if has_one_scale(x) and are_weights(node, w):
         return _qdq_layer(node, x, w, bias)
     if "Conv" in node.kind:
-        raise NoGraphForm
+        return convolved(node, x, w, bias)
     if are_block_weights(node, w):
         y = build.block_product(real(_flipped(node, "A", x)), w.arrays())
     else:
@@ -287,3 +275,19 @@ def fused_gemm(node: Node, *inputs: Any) -> Value:
     if activation.kind not in TRANSLATORS:
         raise NoGraphForm
     return TRANSLATORS[activation.kind](activation, float_layer(node, *inputs))
+
+
+_ACTIVATION_PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",)}
+
+
+@translates("com.microsoft.FusedConv")
+def fused_conv(node: Node, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
+    y = float_layer(node, x, w, bias)
+    y = y if addend is None else real(y) + real(addend)
+    kind, parameters = node.attribute("activation") or "Identity", node.attribute("activation_params", [])
+    if kind not in TRANSLATORS:
+        raise NoGraphForm
+    if kind == "Clip":
+        return TRANSLATORS[kind](node, y, *(np.array(bound, FLOAT32) for bound in parameters))
+    options = dict(zip(_ACTIVATION_PARAMETERS.get(kind, ()), parameters, strict=False))
+    return TRANSLATORS[kind](node.rewritten(kind, [], **options), y)

@@ -1,0 +1,66 @@
+"""Float convolutions: native code against the definition, and the definition against sums in float64."""
+
+import sys
+
+import numpy as np
+import pytest
+from child import in_child
+from guards import GuardedPolicy
+
+from lowp._cpu.runtime import memory
+from lowp._graph import reference
+from lowp._graph.model import Model
+from lowp._graph.operators.float_convolution import float_convolution
+from lowp._graph.sizes import Trace
+from lowp._graph.tensor import placeholder
+
+CASES = {
+    "pointwise": ((70, 1, 1, 9), {"bounds": (0, 1.5)}),
+    "first layer": ((32, 3, 3, 3), {"stride": 2, "padding": "same", "is_fused": False}),
+    "grouped": ((20, 3, 2, 6), {"groups": 4, "dilation": (2, 1), "padding": ((2, 2), (0, 1))}),
+    "depthwise": ((83, 3, 3, 1), {"groups": 83, "stride": (1, 2), "padding": 1}),
+    "multiplied": ((6, 1, 3, 1), {"groups": 3, "padding": 2}),
+    "sliced by taps": ((66, 3, 3, 120), {"padding": 1, "stride": 5}),
+    "sliced by channels": ((66, 1, 2, 2100), {"padding": 1, "stride": 9}),
+}
+
+
+def in_float64(x, w, bias, window, groups, bounds):
+    padded = np.pad(x.astype(float), [(0, 0), *window.padding, (0, 0)])
+    spans = [window.extent(axis, 1) for axis in (0, 1)]
+    views = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
+    views = views[:, :: window.stride[0], :: window.stride[1], :, :: window.dilation[0], :: window.dilation[1]]
+    pairs = zip(np.split(views, groups, 3), np.split(w, groups), strict=True)
+    return np.clip(np.concatenate([np.einsum("byxcij,nijc->byxn", *pair) for pair in pairs], 3) + bias, *bounds)
+
+
+def check(name, sizes):
+    rng, (shape, terms), trace = np.random.default_rng(0), CASES[name], Trace()
+    names, groups = ("batch", "height", "width"), terms.get("groups", 1)
+    x = placeholder("x", [*map(trace.symbol, names, (2, 7, 8)), shape[3] * groups], np.float32)
+    w, bias = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[0], np.float32)
+    y = float_convolution(x, w, bias, **terms)
+    model = Model([x], [y], trace)
+    for size in sizes:
+        images, bindings = rng.standard_normal((*size, x.shape[3]), np.float32), dict(zip(names, size, strict=True))
+        (found,) = model.run(images)
+        fixed = float_convolution(source := placeholder("x", images.shape, np.float32), w, bias, **terms)
+        np.testing.assert_array_equal(found, reference.run([fixed], {source: images}, bindings)[0], strict=True)
+        np.testing.assert_allclose(found, in_float64(images, w, bias, fixed.op.window, groups, y.op.bounds), atol=1e-3)
+    return model
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_plan_gives_the_definitions_bits_at_every_size(kernel, machine, name):
+    machine(3)
+    assert len(check(name, [(2, 7, 8), (1, 13, 21), (3, 2, 3)])._plans) == 1
+    check(name, [(1, 1, 1), (0, 4, 4)])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("end", ["first", "last"])
+@in_child
+def test_nothing_outside_a_buffer_is_touched(end):
+    memory.policy = GuardedPolicy(end)
+    for name in CASES:
+        check(name, [(2, 7, 8), (1, 1, 1)])
