@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py [--size 512] [--repeats 5]
 
-Operands are on the device already, and each time runs until the device has finished. LOWP_GPU_BACKEND picks the
-back end. The exit status is 1 if the tiled float32 kernel is less than 3 times as fast as the naive shader.
+Operands are on the device already, and each time runs until the device has finished. LOWP_GPU_BACKEND picks one
+of wgpu's back ends; `lowp bench --gpu` times CUDA.
+The exit status is 1 if the tiled float32 kernel is less than 3 times as fast as the naive shader.
 """
 
 from __future__ import annotations
@@ -62,6 +63,8 @@ def main() -> int:
     parser.add_argument("--size", type=int, default=512, help="M, K and N (default: %(default)s)")
     parser.add_argument("--repeats", type=int, default=5, help="runs to take the best of (default: %(default)s)")
     args = parser.parse_args()
+    if current_device().adapter.backend == "cuda":
+        parser.error("the naive shader needs wgpu; set LOWP_GPU_BACKEND=vulkan")
 
     # Small integers are exact in every dtype, so each result can be checked for equality before it is timed.
     a, b = np.random.default_rng(0).integers(-4, 5, (2, args.size, args.size))
@@ -72,7 +75,7 @@ def main() -> int:
         rows = left.shape[0]
         result = np.asarray(product(left, *operands))
         np.testing.assert_array_equal(result, exact[:rows].astype(result.dtype))
-        seconds = best_seconds(partial(product, left, *operands), args.repeats)
+        seconds = best_seconds(partial(product, left, *operands), current_device().wait, args.repeats)
         shape, gops = f"{rows}x{args.size}x{args.size}", 2e-9 * rows * args.size**2 / seconds
         print(f"{shape:<18}{left.dtype.name:<9}{kernel:<20}{1e3 * seconds:>9.2f}{gops:>10.2f}", flush=True)
         return seconds

@@ -1,10 +1,16 @@
-"""LOWP_GPU_BACKEND picks the back end. With no adapter the tests skip, or fail if LOWP_REQUIRE_GPU=1."""
+"""LOWP_GPU_BACKEND picks the back end. With no adapter the tests skip, or fail if LOWP_REQUIRE_GPU=1.
+
+LOWP_CUDA_MODEL=90, or another compute capability, puts a model of that GPU in the place of NVIDIA's driver.
+"""
 
 import os
 
 import pytest
+from gpu import fake_cuda
+from gpu.cuda_variants import VARIANTS
 
 from lowp.gpu import _choice
+from lowp.gpu._cuda.device import CudaDevice
 from lowp.gpu._driver import exclusive
 from lowp.gpu._wgpu.device import WgpuDevice
 
@@ -19,15 +25,20 @@ SMALL_LIMITS = {
     "max-buffer-size": 2**20,
 }
 
+_FAKE_DRIVER = fake_cuda.install_if_asked()
+
 
 @pytest.fixture(scope="session")
 def device():
     try:
-        return _choice.current_device()
+        opened = _choice.current_device()
     except (ImportError, RuntimeError) as error:
         if os.environ.get("LOWP_REQUIRE_GPU") == "1":
             raise
         pytest.skip(str(error))
+    yield opened
+    if isinstance(opened, CudaDevice):
+        assert set(opened._functions) <= set(VARIANTS), "the tests with ptxas miss a kernel"
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +46,21 @@ def wgpu_device(device):
     if not isinstance(device, WgpuDevice):
         pytest.skip("for the wgpu back end")
     return device
+
+
+@pytest.fixture(scope="session")
+def cuda_device(device):
+    if not isinstance(device, CudaDevice):
+        assert not _FAKE_DRIVER or os.environ.get("LOWP_GPU_BACKEND"), "the model failed the known answers"
+        pytest.skip("for the CUDA back end; LOWP_CUDA_MODEL=90 runs it with no GPU")
+    return device
+
+
+@pytest.fixture
+def fake_driver(cuda_device):
+    if not _FAKE_DRIVER:
+        pytest.skip("for the model of an NVIDIA GPU")
+    return _FAKE_DRIVER
 
 
 @pytest.fixture(scope="session")

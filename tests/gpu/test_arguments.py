@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from lowp import Accumulator, Dequantize, FixedPoint, FloatScale, Spec, gpu
-from lowp.gpu._timing import time_product
 
 pytestmark = pytest.mark.usefixtures("device")
 F32, F16, I8 = (np.ones((3, 3), dtype) for dtype in (np.float32, np.float16, np.int8))
@@ -99,10 +98,3 @@ def test_a_missing_back_end_is_not_replaced(monkeypatch):
     assert gpu.adapters() == []
     with pytest.raises(RuntimeError, match=f"no GPU adapter for LOWP_GPU_BACKEND={missing}; unset it"):
         gpu.matmul(F32, F32)
-
-
-def test_timing_reports_each_phase(device):
-    report = time_product(2, 3, 5, "int8")
-    assert report.pop("adapter") == str(device.adapter)
-    assert list(report) == ["upload", "compute", "download"]
-    assert min(report.values()) > 0

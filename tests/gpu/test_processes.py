@@ -5,26 +5,48 @@ import platform
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 
 def output_of(script, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(script)]
+    script = textwrap.dedent(script)
+    if os.environ.get("LOWP_CUDA_MODEL"):
+        tests = str(Path(__file__).parents[1])
+        script = f"import sys; sys.path.append({tests!r}); import gpu.fake_cuda as _; _.install_if_asked()\n{script}"
+    command = [sys.executable, "-c", script]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def test_importing_does_not_load_wgpu():
-    assert output_of("import sys, lowp, lowp.gpu; print('wgpu' in sys.modules)") == "False\n"
+def test_importing_loads_no_driver():
+    assert output_of("import sys, lowp, lowp.gpu; print({'wgpu', 'cuda'} & set(sys.modules))") == "set()\n"
+
+
+def test_asking_for_cuda_without_its_bindings_says_what_to_install():
+    script = """
+        import sys
+        sys.modules["cuda"] = None
+        import numpy as np
+        from lowp import gpu
+
+        try:
+            gpu.array(np.int8([1]))
+        except RuntimeError as error:
+            print(gpu.adapters(), error)
+    """
+    output = output_of(script, LOWP_GPU_BACKEND="cuda")
+    assert output.startswith("[] there is no GPU adapter for LOWP_GPU_BACKEND=cuda")
+    assert "pip install '.[cuda]'" in output
 
 
 def test_without_wgpu_every_call_says_what_to_install():
     script = """
         import sys
-        sys.modules["wgpu"] = None
+        sys.modules["wgpu"] = sys.modules["cuda"] = None
         import numpy as np
         from lowp import gpu
 
@@ -35,7 +57,7 @@ def test_without_wgpu_every_call_says_what_to_install():
             except ImportError as error:
                 print(error)
     """
-    assert output_of(script).count("pip install '.[gpu]'") == 5
+    assert output_of(script, LOWP_GPU_BACKEND="").count("pip install '.[gpu]'") == 5
 
 
 @pytest.mark.parametrize("fault", ["missing", "damaged", "another library", "not shipped"])
@@ -57,7 +79,7 @@ def test_a_library_that_will_not_load_is_an_import_error_and_info_goes_on(fault,
             print(error)
         raise SystemExit(_cli.main(["info"]))
     """
-    error, *_, info = output_of(script, **environment).splitlines()
+    error, *_, info = output_of(script, LOWP_GPU_BACKEND="vulkan", **environment).splitlines()
     assert error.startswith("wgpu's native library will not load")
     assert ("pip install" if fault == "not shipped" else "unset WGPU_LIB_PATH") in error
     assert info == f"GPU      not checked: {error}"

@@ -89,7 +89,7 @@ def test_what_no_buffer_holds_is_refused(name, attempt):
         attempt(np.zeros((600, 600), np.float32))
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("wgpu_device")
 def test_a_batch_past_the_real_dispatch_limit():
     a, b = random_array(np.random.default_rng(0), (2, 66_000, 1, 1), np.int8)
     assert_same(gpu.matmul(a, b), a.astype(int) * b, np.int32)

@@ -1,7 +1,8 @@
-"""Every tile that uses no tensor cores, as a real GPU would get it, at sizes that would choose another."""
+"""Each of wgpu's tiles, as a real GPU would get it, at sizes that would choose another."""
 
 import numpy as np
 import pytest
+from gpu.cuda_variants import tile_name
 from gpu.oracles import assert_same, assert_within_bound, exact_codes, exact_sums, random_array
 
 from lowp import FixedPoint, gpu
@@ -9,10 +10,6 @@ from lowp.gpu import _matmul, _tiles
 from lowp.gpu._wgpu import program
 
 EIGHT_BIT_TILES = [tile for tile in _tiles.TILES if tile != _tiles.LARGE]
-
-
-def name_of(tile):
-    return f"{tile.name}-{tile.rows}x{tile.columns}-{tile.threads}"
 
 
 @pytest.fixture
@@ -25,7 +22,7 @@ def tile(request, wgpu_device, monkeypatch):
     return tile
 
 
-@pytest.mark.parametrize("tile", _tiles.TILES, ids=name_of, indirect=True)
+@pytest.mark.parametrize("tile", _tiles.TILES, ids=tile_name, indirect=True)
 def test_floats(tile):
     # These cover both dtypes, both layouts of B, and rows on and off a quad.
     random, m, k = np.random.default_rng(0), tile.rows + 3, 20 + 8 * tile.threads_down
@@ -36,7 +33,7 @@ def test_floats(tile):
         assert_within_bound(gpu.matmul(a, b), a, b)
 
 
-@pytest.mark.parametrize("tile", EIGHT_BIT_TILES, ids=name_of, indirect=True)
+@pytest.mark.parametrize("tile", EIGHT_BIT_TILES, ids=tile_name, indirect=True)
 def test_8_bits(tile):
     random, m, k = np.random.default_rng(0), tile.rows + 3, 80 + 16 * tile.threads_down
     a, b = random_array(random, (m, k), np.uint8), random_array(random, (k, 76), np.uint8)

@@ -1,4 +1,4 @@
-"""Matrix products on a GPU, through wgpu: float16 and float32, and 8-bit with the CPU's bits."""
+"""Matrix products on a GPU, through CUDA or wgpu: float16 and float32, and 8-bit with the CPU's bits."""
 
 from lowp.gpu._adapters import Adapter
 from lowp.gpu._array import DeviceArray, array

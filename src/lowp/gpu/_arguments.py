@@ -21,7 +21,7 @@ from lowp._spec.problem import (
     product_sizes,
 )
 from lowp._spec.stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
-from lowp.gpu._array import DeviceArray, check_operand_dtype
+from lowp.gpu._array import DeviceArray, as_host_or_device, check_operand_dtype
 from lowp.gpu._plan import FloatProblem
 
 Operand = np.ndarray | DeviceArray
@@ -47,7 +47,7 @@ def as_operand(name: str, value: Any) -> Operand:
         return value
     if isinstance(value, Spec):
         raise TypeError(f"{name} must be an array, not {value}; only explain takes a Spec")
-    return as_array(name, value)
+    return as_host_or_device(name, value)
 
 
 def _snapshot_number(value: Any) -> Hashable:

@@ -145,6 +145,7 @@ class Device(ABC):
     def _collect(self) -> None:
         while self._dropped:
             key, size = self._dropped.popleft()
+            self._before_reuse(key)
             if size > self._most_spare_bytes:
                 self._free([key])
                 continue
@@ -152,6 +153,9 @@ class Device(ABC):
                 self._free_spare()
             self._spare.setdefault(size, []).append(key)
             self._spare_bytes += size
+
+    def _before_reuse(self, key: int) -> None:  # noqa: B027 (only a device that shares its memory has work to do)
+        """Waits until nothing but this device's own queue uses a buffer that was dropped."""
 
     def _free_spare(self) -> None:
         keys = [key for spare in self._spare.values() for key in spare]
