@@ -196,3 +196,23 @@ def test_an_interrupted_download_keeps_its_promise_until_the_next(wgpu_device, m
     assert wgpu_device._promises == waited
     assert np.asarray(on_device).tolist() == [1, 2, 3]
     assert wgpu_device._promises == []
+
+
+@pytest.mark.parametrize("after_submitting", [False, True])
+def test_ctrl_c_during_a_submission_runs_its_products_exactly_once(wgpu_device, after_submitting, monkeypatch):
+    queue = wgpu_device._device.queue
+
+    def interrupt(commands, submit=queue.submit):
+        if after_submitting:
+            submit(commands)
+        raise KeyboardInterrupt
+
+    double = gpu.prepare(2 * np.eye(4, dtype=np.float32))
+    double(np.zeros((4, 4), np.float32))
+    x = double(gpu.array(np.ones((4, 4), np.float32)))
+    x = double(x)  # its result takes the first operand's memory, so running both again would double it again
+    with monkeypatch.context() as patch:
+        patch.setattr(queue, "submit", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            wgpu_device.wait()
+    assert_same(x, np.full((4, 4), 4), np.float32)

@@ -20,6 +20,7 @@ from lowp.gpu._wgpu.program import Dispatch, WgpuProgram, arrange
 from lowp.gpu._wgpu.source import Shader
 
 T = TypeVar("T")
+_Command = tuple[Any, Any, Sequence[int]]  # a pipeline, a bind group and a grid
 
 _STORAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
 
@@ -38,11 +39,25 @@ _SUBMIT_WORK = 2**30
 _SUBMIT_COUNT = 32
 # The host waits after this many submissions, so that a long loop does not queue commands without end.
 _MOST_SUBMISSIONS = 256
+_NUMBERS = 256
 _BUSY_WORKGROUPS = {"discrete": 120, "integrated": 16, "unknown": 16, "software": 16}
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "Not enough memory" in str(error)  # mostly given as a validation error
+
+
+def _encode(encoder: Any, commands: Sequence[_Command]) -> None:
+    compute = encoder.begin_compute_pass()
+    last_pipeline = last_group = None
+    for pipeline, group, grid in commands:
+        if pipeline is not last_pipeline:
+            compute.set_pipeline(pipeline)
+        if group is not last_group:
+            compute.set_bind_group(0, group)
+        compute.dispatch_workgroups(*grid)
+        last_pipeline, last_group = pipeline, group
+    compute.end()
 
 
 class WgpuDevice(Device):
@@ -67,9 +82,17 @@ class WgpuDevice(Device):
         self._buffers: dict[int, Any] = {}
         self._keys = itertools.count()
         self._pipelines: dict[Shader, tuple[Any, Any]] = {}
-        self._commands: dict[tuple[Any, ...], tuple[Any, Any, Sequence[int]]] = {}  # a pipeline, bind group and grid
-        self._held: list[tuple[Any, Any, Sequence[int]]] = []  # commands that are not yet submitted
+        self._commands: dict[tuple[Any, ...], _Command] = {}
+        self._held: list[_Command] = []  # not yet submitted
         self._held_work = 0
+        # Ctrl-C can strike just before a submission or just after it. Its dispatches belong to calls that have
+        # returned, and must run exactly once. So each one ends by copying its number to where the host can look.
+        self._in_doubt: list[_Command] = []
+        self._number = 0
+        self._numbers = self._device.create_buffer_with_data(
+            data=np.arange(_NUMBERS, dtype=np.uint32), usage="COPY_SRC"
+        )
+        self._last_number = self._device.create_buffer(size=UNIT, usage="COPY_SRC|COPY_DST")
         self._promises: list[Any] = []
         self._staging: dict[str, Any] = {}  # by usage
         # Since the queue was last empty:
@@ -92,6 +115,9 @@ class WgpuDevice(Device):
 
     def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
+            if self._in_doubt:
+                was_submitted = self._read(self._last_number, 4).view(np.uint32)[0] == self._number
+                self._held, self._in_doubt = [] if was_submitted else self._in_doubt, []
             return function(*arguments)
         except (self._wgpu.GPUError, RuntimeError) as error:
             if "device is lost" in str(error) or _is_out_of_memory(error):  # wgpu reports a loss only in its text
@@ -151,24 +177,19 @@ class WgpuDevice(Device):
         """Starts the dispatches that are held, and then a copy from one buffer and offset to another."""
         # Even with nothing to do there is an encoder: on a lost device that raises, where an empty list aborts.
         encoder = self._device.create_command_encoder()
-        if self._held:
-            compute, current = encoder.begin_compute_pass(), (None, None)
-            for pipeline, group, grid in self._held:
-                if pipeline is not current[0]:
-                    compute.set_pipeline(pipeline)
-                if group is not current[1]:
-                    compute.set_bind_group(0, group)
-                compute.dispatch_workgroups(*grid)
-                current = pipeline, group
-            compute.end()
+        held, number = self._held, (self._number + 1) % _NUMBERS
+        if held:
+            _encode(encoder, held)
+            encoder.copy_buffer_to_buffer(self._numbers, 4 * number, self._last_number, 0, 4)
         if copy:
             encoder.copy_buffer_to_buffer(*copy)
         commands = encoder.finish()
-        # If Ctrl-C strikes before this, the dispatches stay held. They must not run twice, since a later one may
-        # have overwritten an earlier one's operand.
-        held, self._held, self._held_work = self._held, [], 0
+        if held:
+            self._in_doubt, self._number, self._held, self._held_work = held, number, [], 0
         self._device.queue.submit([commands])
-        self._submissions += bool(held)
+        if held:
+            self._in_doubt = []
+            self._submissions += 1
 
     def write(self, buffer: Buffer, data: np.ndarray) -> None:
         target = self._buffers[buffer.key]
@@ -221,7 +242,7 @@ class WgpuDevice(Device):
             compute={"module": self._device.create_shader_module(code=shader.source), "entry_point": "main"},
         )
 
-    def _bind(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> tuple[Any, Any, Sequence[int]]:
+    def _bind(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> _Command:
         if dispatch.shader not in self._pipelines:
             self._pipelines[dispatch.shader] = self._compile(dispatch.shader)
         layout, pipeline = self._pipelines[dispatch.shader]
