@@ -17,14 +17,11 @@ from lowp._graph.operators.count import consecutive
 from lowp._graph.primitives import FLOAT32, INT32, UINT8
 from lowp._graph.sizes import Size, Symbolic, count
 from lowp._graph.tensor import Tensor, apply, as_tensor, clip, constant, fma, maximum, minimum, select
+from lowp._spec.attention import EXP_TERMS, LEAST_EXPONENT, LN2_HIGH, LN2_LOW, ROUNDER
 from lowp._spec.checks import limits
 from lowp._spec.symbols import larger
 from lowp._spec.window import check_window
 
-# Adding this to a float under 2**22 rounds it to even, and leaves the integer in the sum's low bits.
-_ROUNDER = 1.5 * 2**23
-_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
 _HEADROOM, _EXP_IS_ZERO = 32, -110.0  # there, n + _HEADROOM is -127
 _LOG = (-0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570601, 0.14918427, -0.1430693, 0.087325945)
 _TURNS_HIGH = float(np.float32(1 / math.tau))  # in a radian
@@ -73,16 +70,16 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
 
 def _exp_times_power_of_two(x: Tensor, power: Any) -> Tensor:
     """`exp(x) * 2**power`, by exp(x) = 2**n * exp(r). `n + power` must be from -127, which gives 0, to 128."""
-    rounder = power + (_ROUNDER + 127)  # with the exponent's bias
+    rounder = power + (ROUNDER + 127)  # with the exponent's bias
     biased = fma(x, 1 / math.log(2), rounder)
     n = biased - rounder
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return _polynomial(r, _EXP) * (biased.bit_cast(INT32) << 23).bit_cast(FLOAT32)
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    return _polynomial(r, EXP_TERMS) * (biased.bit_cast(INT32) << 23).bit_cast(FLOAT32)
 
 
-def _quick_exp(x: Tensor) -> Tensor:
+def quick_exp(x: Tensor) -> Tensor:
     """For x up to 89. It is 0 below -87.7 and infinite above 88.4, a little before float32 runs out."""
-    return _exp_times_power_of_two(maximum(-88.0, x), 0)
+    return _exp_times_power_of_two(maximum(LEAST_EXPONENT, x), 0)
 
 
 def exp(x: Tensor) -> Tensor:
@@ -119,8 +116,8 @@ def _wave(x: Tensor, is_cosine: bool) -> Tensor:
     low = fma(x, _TURNS_LOW, fma(x, _TURNS_HIGH, -turns))
     high = turns - apply("round", turns)
     roughly = high + low
-    biased = fma(roughly + 0.25 if is_cosine else roughly, 2, _ROUNDER)
-    half_turns = biased - _ROUNDER
+    biased = fma(roughly + 0.25 if is_cosine else roughly, 2, ROUNDER)
+    half_turns = biased - ROUNDER
     angle = fma(half_turns - 0.5 if is_cosine else half_turns, -0.5, high) + low
     sine = angle * _polynomial(angle * angle, _SINE)
     return clip((sine.bit_cast(INT32) ^ (biased.bit_cast(INT32) << 31)).bit_cast(FLOAT32), -1, 1)
@@ -176,7 +173,7 @@ def gelu(x: Tensor) -> Tensor:
 def gelu_tanh(x: Tensor) -> Tensor:
     """GELU's tanh approximation, to the same error."""
     slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + _quick_exp(minimum(89.0, x * fma(x * x, 0.044715 * slope, slope))))
+    return x / (1 + quick_exp(minimum(89.0, x * fma(x * x, 0.044715 * slope, slope))))
 
 
 def size_as_tensor(size: Size, dtype: Any) -> Tensor:
@@ -211,7 +208,7 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """A share under 1e-38 may be 0, since subnormal ones would slow the product that reads them."""
-    weights = _quick_exp(x - build.reduce("max", x, [axis]))
+    weights = quick_exp(x - build.reduce("max", x, [axis]))
     return weights * (1 / build.reduce("sum", weights, [axis]))
 
 
@@ -228,7 +225,7 @@ def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[Any,
     """`rint(steps) + zero_point`, saturated to `clamp` or to a dtype of up to 16 bits. NaN gives the lowest code."""
     offset = as_tensor(zero_point, INT32).cast(INT32)
     low, high = ((bound - offset).cast(FLOAT32) for bound in clamp or limits(np.dtype(dtype)))
-    rounded = minimum(maximum(steps, low), high) + _ROUNDER
+    rounded = minimum(maximum(steps, low), high) + ROUNDER
     return (rounded.bit_cast(INT32) + offset).cast(dtype)
 
 

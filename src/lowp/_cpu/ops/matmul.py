@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, Runs, copier
 from lowp._cpu.layout import walk
@@ -95,10 +97,10 @@ def _multiply_tile(isa: Isa, panel: _Multiply, top: Value, height: int, vectors:
         result.store(sums[place].get())
 
 
-def _define_multiply(module: Module, isa: Isa, vectors: int) -> _Multiply:
+def define_multiply(module: Module, isa: Isa, vectors: int, heights: Sequence[int] = ()) -> _Multiply:
     panel = _Multiply.define(module, f"multiply{vectors}")
     code, done = panel.code, panel.code.variable(0)
-    for height in _tile_heights(isa):
+    for height in heights or _tile_heights(isa):
         with code.loop(done.get(), panel.rows - (height - 1), height) as top:
             _multiply_tile(isa, panel, top, height, vectors)
             done.set(top + height)
@@ -120,7 +122,7 @@ def _pack_transposed(isa: Isa, panel: Runs, source: Runs, depth: Value, columns:
                     target.set((target + panel.stride).opaque())  # or each row's offset would take a register
 
 
-def _pack(isa: Isa, b: Matrix, panel: Runs, corner: Value, depth: Value, columns: Value) -> None:
+def pack(isa: Isa, b: Matrix, panel: Runs, corner: Value, depth: Value, columns: Value) -> None:
     code = corner.code
     with code.when(columns % isa.lanes != 0), code.loop(0, depth) as k:  # what was there might be subnormal, and slow
         (panel.start + (k + 1) * panel.stride + -isa.vector_bytes).store(code.value(0, F32 * isa.lanes))
@@ -137,7 +139,7 @@ def _pack(isa: Isa, b: Matrix, panel: Runs, corner: Value, depth: Value, columns
 
 
 def float_product(module: Module, isa: Isa) -> None:
-    multiplies = {vectors: _define_multiply(module, isa, vectors) for vectors in range(1, _tile_vectors(isa) + 1)}
+    multiplies = {vectors: define_multiply(module, isa, vectors) for vectors in range(1, _tile_vectors(isa) + 1)}
     task = MatMulTask.define(module)
     code, job, panel_columns = task.code, task.job, _tile_vectors(isa) * isa.lanes
     at = Position(job.grid, _Axis, task.index)
@@ -152,7 +154,7 @@ def float_product(module: Module, isa: Isa) -> None:
             out = job.out + at.offsets["out"] + at.row * job.out_stride + F32.size * left
             packs = is_ragged | (job.may_read_b_in_place == 0)
             with code.when(packs):
-                _pack(isa, job.b, Runs(job.panel, row_bytes), b, depth, columns)
+                pack(isa, job.b, Runs(job.panel, row_bytes), b, depth, columns)
             operands = {
                 "a": job.a + at.offsets["a"] + at.row * job.a_row_stride + k * job.a_column_stride,
                 "a_row_stride": job.a_row_stride,
