@@ -24,7 +24,7 @@ def in_float64(query, key, value, scale, bias, starts, ends):
 
 
 class Case:
-    """One graph, whose batch and counts of queries and keys are symbolic. Its tokens lie as a projection leaves them."""
+    """One graph, whose batch and counts of queries and keys are symbolic. Each token has its heads together."""
 
     def __init__(self, heads, key_heads, depth, width, has_bias=True, zeroed=Zeroed.WITHOUT_KEYS):
         self.trace, self.has_bias = Trace(), has_bias

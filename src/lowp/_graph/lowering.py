@@ -209,7 +209,7 @@ class Lowering:
             message = step.overflow_message()
             nodes = (
                 ", ".join(f"node {name!r} ({kind})" for name, kind in step.label)
-                if message or step.name == "gather"
+                if message or step.name in ("append", "gather")
                 else ""
             )
             dispatches += [(dispatch, cpu.Blame(nodes, message)) for dispatch in lowered]

@@ -27,8 +27,8 @@ def attend(
     scale: Any,
     *,
     bias: Tensor | None = None,
-    starts: Any = 0,
-    ends: Any = limits(INT32)[1],
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
     zeroed: Zeroed = Zeroed.WITHOUT_KEYS,
 ) -> Tensor:
     """Takes (batch, heads, tokens, size), and gives (batch, queries, heads, size of a value).
@@ -39,7 +39,8 @@ def attend(
     check_shapes(query, key, value)
     rows = query.shape[:3]
     floats = [query, key, value, build.reshape(as_tensor(scale, FLOAT32), ())]
-    spans = [build.broadcast(as_tensor(bound, INT32), (*rows, 1)) for bound in (starts, ends)]
+    bounds = 0 if starts is None else starts, limits(INT32)[1] if ends is None else ends
+    spans = [build.broadcast(as_tensor(bound, INT32), (*rows, 1)) for bound in bounds]
     biases = [] if bias is None else [build.broadcast(bias, (*rows, key.shape[2]))]
     for operand in *floats, *biases:
         check_dtype("attention's operands", operand.dtype, [FLOAT32])
@@ -62,9 +63,9 @@ def check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
 class Attention(ops.Operator):
     """The inputs are the queries, keys, values, scale, starts, ends and perhaps a bias. For the keys in a query's span:
 
-        score  = fma(query . key, scale, bias)           the product is a `MatMul`'s chain
-        weight = exp(score - greatest score)
-        result = (weights . values) * (1 / sum(weights))  a chain in order of the keys, and a `Reduce`'s sum
+    score  = fma(query . key, scale, bias)           the product is a `MatMul`'s chain
+    weight = exp(score - greatest score)
+    result = (weights . values) * (1 / sum(weights))  a chain in order of the keys, and a `Reduce`'s sum
     """
 
     zeroed: Zeroed

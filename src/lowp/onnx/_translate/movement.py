@@ -185,10 +185,10 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
     if places.value is not None and places.value.size == 1 and -size <= (index := places.value.item()) < size:
         row = _sliced(x, axis, index, index + 1 or None)
         return reshaped(row, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
-    return gathered(x, _from_the_start(places, size), axis)
+    return gathered(x, from_the_start(places, size), axis)
 
 
-def _from_the_start(places: Tensor, size: Size) -> Tensor:
+def from_the_start(places: Tensor, size: Size) -> Tensor:
     """ONNX counts a negative index from the end. One that is out of range stays as it is, for the error."""
     from_end = places + functions.size_as_tensor(size, places.dtype)
     return select((places < 0) & (from_end >= 0), from_end, places)
@@ -200,7 +200,7 @@ def gather_elements(node: Node, x: Value, indices: Value) -> Value:
     if build.check_axis(node.attribute("axis", 0), x.ndim) != x.ndim - 1 or indices.shape[:-1] != x.shape[:-1]:
         raise NoGraphForm
     *rows, size = x.shape
-    places, length = _from_the_start(tensor(indices).cast(INT64), size), functions.size_as_tensor(size, INT64)
+    places, length = from_the_start(tensor(indices).cast(INT64), size), functions.size_as_tensor(size, INT64)
     starts = build.reshape(functions.arange(count(rows), INT64), (*rows, 1)) * length
     flat_places = select((places >= 0) & (places < length), starts + places, -1)
     return gathered(reshaped(x, [count(x.shape)]), flat_places)

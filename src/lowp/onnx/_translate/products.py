@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from lowp._graph import build, functions, ops
+from lowp._graph.finding_attention import product_or_attention
 from lowp._graph.primitives import FLOAT32, INT32, INT64
 from lowp._graph.sizes import Shape, broadcast_shapes, same
-from lowp._graph.tensor import Tensor, constant
+from lowp._graph.tensor import Tensor, constant, select
 from lowp._spec.checks import EIGHT_BIT
 from lowp._spec.stages import Accumulator
 from lowp.onnx._node import Node
@@ -261,7 +262,7 @@ def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
         y = build.block_product(real(_flipped(node, "A", x)), w.arrays())
     else:
         rows, columns, shape = _as_matrices(real(_flipped(node, "A", x)), real(_flipped(node, "B", w)))
-        y = build.reshape(build.matmul(rows, columns), shape)
+        y = build.reshape(product_or_attention(rows, columns, partial(shared, select)), shape)
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     if alpha != 1:
         y = alpha * y

@@ -23,6 +23,13 @@ def translates(*kinds: str) -> Callable[[Translator], Translator]:
     return register
 
 
+def padded(inputs: Sequence[Any], length: int) -> list[Any]:
+    """With None for the inputs that a node leaves off the end. Any past `length` are for forms that lowp lacks."""
+    if any(value is not None for value in inputs[length:]):
+        raise NoGraphForm
+    return [*inputs, *[None] * length][:length]
+
+
 def translate(node: Node, inputs: Sequence[Value | None]) -> dict[str, Value]:
     """The node's outputs, by name."""
     if node.kind not in TRANSLATORS:

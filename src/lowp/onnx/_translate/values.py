@@ -16,7 +16,7 @@ from lowp._graph import build, ops, reference
 from lowp._graph.functions import round_to_codes, size_as_tensor
 from lowp._graph.operators.count import Count
 from lowp._graph.primitives import DTYPES, FLOAT32, INT32, INT64
-from lowp._graph.sizes import Shape, Size, Trace, count, is_fixed, traced
+from lowp._graph.sizes import Shape, Size, Trace, count, form, is_fixed, traced
 from lowp._graph.tensor import Source, Tensor, constant, labelled
 
 _MOST_NUMBERS = 64  # in an array whose elements become symbols
@@ -227,12 +227,18 @@ class Scope:
 _scope: ContextVar[Scope] = ContextVar("scope")
 
 
-def shared(function: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """`function(x)`, built once however many nodes ask for it."""
-    results = _scope.get().results
-    if (function, x) not in results:
-        results[function, x] = function(x)
-    return results[function, x]
+def shared(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, built once however many nodes ask for it."""
+    results, key = _scope.get().results, (function, *map(_identity, operands))
+    if key not in results:
+        results[key] = function(*operands), operands  # kept, so that no other array gets the same id
+    return results[key][0]
+
+
+def _identity(operand: Any) -> Any:
+    if isinstance(operand, Tensor) and operand.value is not None and operand.value.size == 1:
+        return operand.shape, operand.dtype, operand.value.tobytes()
+    return ("array", id(operand)) if isinstance(operand, np.ndarray) else form([operand])
 
 
 def known(value: Value) -> np.ndarray:
