@@ -9,9 +9,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lowp
-from lowp._cli import bench, check, demo, dump, info, matmul, run
+from lowp._cli import bench, check, demo, dump, export, info, matmul, run
 
-_COMMANDS = {"demo": demo, "info": info, "run": run, "dump": dump, "check": check, "matmul": matmul, "bench": bench}
+_COMMANDS = {
+    "demo": demo,
+    "info": info,
+    "run": run,
+    "dump": dump,
+    "check": check,
+    "export": export,
+    "matmul": matmul,
+    "bench": bench,
+}
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 _FAILURES = ImportError, IndexError, MemoryError, OSError, OverflowError, RuntimeError, TypeError, ValueError
 

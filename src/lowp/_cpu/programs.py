@@ -10,7 +10,7 @@ from lowp._cpu.layout import Layout, walk
 from lowp._cpu.ops.epilogue import Epilogue, WeightTerms, packed_stage
 from lowp._cpu.ops.product import arrays
 from lowp._cpu.ops.product.lower import Product
-from lowp._cpu.ops.product.weights import PackedShape, PackedWeights, lower_packing
+from lowp._cpu.ops.product.weights import PackedShape, PackedWeights, lower_packing, pack_in_numpy
 from lowp._cpu.program import Argument, Array, Constant, Late, Machine, Number, Program
 from lowp._cpu.python.calls import CallsByTag
 from lowp._cpu.runtime import memory
@@ -26,6 +26,8 @@ _PACKINGS = CallsByTag()
 def pack(micro: Microkernel, matrices: np.ndarray) -> PackedWeights:
     """From (groups, K, N)."""
     shape = PackedShape(micro, *matrices.shape)
+    if micro.is_exported:
+        return PackedWeights(shape, pack_in_numpy(shape, matrices), matrices.dtype)
     layout, source = Layout.of_result((shape.nbytes,), np.dtype(np.int8)), Array.argument(Layout.of(matrices))
     data, result = memory.empty(shape.nbytes), Argument(layout)
     _PACKINGS[micro].run(

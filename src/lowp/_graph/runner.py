@@ -46,6 +46,7 @@ class Route(NamedTuple):
     constants: Mapping[str, Any] = {}  # that NumPy nodes or later legs read, or that are wanted
     in_numpy: tuple[int, ...] = ()
     rest: Hashable = None
+    waiting: tuple[int, ...] = ()  # the nodes with which the rest starts
     kept: tuple[str, ...] = ()  # for the rest
     state: Mapping[str, np.ndarray] = {}  # the graph's last inputs and outputs, with their first values
 
@@ -181,6 +182,9 @@ class Runner:
             return None
         takes_turns = route.state and not bound.is_atomic
         return Shortcut(request, partial(_in_turn, self._turns, call) if takes_turns else call, bound)
+
+    def source(self, node: int) -> Source:
+        return self._format.source(node)
 
     def _stop(self, task: Hashable) -> _Stop:
         if (known := self._stops.get(task)) is not None:

@@ -176,6 +176,7 @@ class Tracer:
             constants=crossing.constants,
             in_numpy=tuple(self._in_numpy),
             rest=rest,
+            waiting=tuple(self._waiting),
             kept=tuple(dict.fromkeys(kept)) if rest else (),
         )
         outputs = with_channels_last(list(crossing.outputs.values()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -72,9 +72,20 @@ def _native_target() -> Target:
     return Target(host.triple(), host.cpu_name())
 
 
+def _features(subject: Subject | Compiled) -> str:
+    return ",".join(f"+{name}" for name in subject.features)
+
+
 def _machine(subject: Subject | Compiled, target: Target) -> Any:
-    features = ",".join(f"+{name}" for name in subject.features)
-    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=_features(subject), opt=2, jit=True)
+
+
+def _attributes(subject: Subject, target: Target) -> str:
+    width = 32 * subject.lanes
+    return (
+        f'nounwind "tune-cpu"="{target.tuning}" "no-stack-arg-probe" '
+        f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    )
 
 
 @in_default_float_mode
@@ -83,22 +94,28 @@ def _optimized(
 ) -> tuple[Any, Any]:
     module = Module()
     generator(module, subject, *variant)
-    width = 32 * subject.lanes
-    attributes = (
-        f'nounwind "tune-cpu"="{target.tuning}" "no-stack-arg-probe" '
-        f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-    )
     machine = _machine(subject, target)
     # A context of its own keeps lowp's types apart from Numba's.
-    parsed = llvm.parse_assembly(module.text(attributes), llvm.create_context())
-    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed = _parsed(module.text(_attributes(subject, target)), machine, llvm.create_context())
+    _optimize(parsed, machine)
+    return parsed, machine
+
+
+def _parsed(text: str, machine: Any, context: Any) -> Any:
+    parsed = llvm.parse_assembly(text, context)
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
+    return parsed
+
+
+def _optimize(parsed: Any, machine: Any, drops_unused: bool = False) -> None:
     # The generators write their loops as they should run, so variables only need moving into registers.
     passes = llvm.create_new_module_pass_manager()
+    if drops_unused:
+        passes.add_global_dead_code_eliminate_pass()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-    return parsed, machine
 
 
 @exclusive
@@ -108,6 +125,40 @@ def assembly(generator: Generator, subject: Subject, *variant: Hashable, target:
     llvm.initialize_all_asmprinters()
     module, machine = _optimized(generator, subject, variant, target or _native_target())
     return machine.emit_assembly(module)
+
+
+class Part(NamedTuple):
+    """A module of an object file. The others know its functions by `prefix` and then their names."""
+
+    module: Module
+    subject: Subject
+    prefix: str = ""
+
+
+@exclusive
+@in_default_float_mode
+def object_file(parts: Sequence[Part], public: Collection[str], target: Target) -> bytes:
+    """Position-independent code, with only the `public` symbols. Each part uses just its own subject's features."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(opt=2, reloc="pic", codemodel="small")
+    context = llvm.create_context()
+    whole = _parsed("", machine, context)
+    for module, subject, prefix in parts:
+        attributes = f'{_attributes(subject, target)} "target-features"="{_features(subject)}"'
+        parsed = _parsed(module.text(attributes), machine, context)
+        for function in _defined(parsed):
+            function.name = prefix + function.name
+        whole.link_in(parsed)
+    for function in _defined(whole):
+        if function.name not in public:
+            function.linkage = "internal"
+    _optimize(whole, machine, drops_unused=True)
+    return machine.emit_object(whole)
+
+
+def _defined(parsed: Any) -> list[Any]:
+    return [function for function in parsed.functions if not function.is_declaration]
 
 
 def load(generator: Generator, subject: Subject, *variant: Hashable) -> Unit:
@@ -143,9 +194,7 @@ def _object_code(generator: Generator, subject: Subject, variant: tuple[Hashable
     code = disk.read(key) if key else None
     if code is None:
         module, machine = _optimized(generator, subject, variant, _native_target())
-        names = " ".join(
-            function.name for function in module.functions if function.name[0].isupper() and not function.is_declaration
-        )
+        names = " ".join(function.name for function in _defined(module) if function.name[0].isupper())
         code = names.encode() + b"\n" + machine.emit_object(module)
         # The generator may have imported more of lowp, from files that have changed.
         if key and key == cache_key.key(generator, subject, variant):
