@@ -57,7 +57,7 @@ class _Kernels:
 @in_default_float_mode
 def build(graph: FixedGraph, target: Target, name: str, threads: int, model_name: str) -> Exported:
     """One plan is for a single thread, and another on the same weights is for up to `threads`."""
-    tables = Tables(len(graph.model.inputs) + len(graph.model.outputs))
+    tables = Tables(len(graph.outputs) + len(graph.inputs) + len(graph.first_values))
     alone, together = (tables.add(graph.plan(target.kernel, Machine(count, target.l2_bytes))) for count in (1, threads))
     variables, state_bytes = _place_variables(graph.first_values, tables.data)
     interface = Interface(name, state_bytes, alone, together)
@@ -71,11 +71,12 @@ def build(graph: FixedGraph, target: Target, name: str, threads: int, model_name
     driver = Driver(interface, Contents(len(graph.inputs), len(graph.outputs), variables, slots, stamp), target)
 
     # LLVM would take the weights only as text, so it is given a marker and zeros, which they then replace.
+    # Being `externally_initialized` keeps it from folding those zeros into the code.
     marker = hashlib.sha256(digest.digest()).hexdigest()
     head, rest = f"[{len(marker)} x i8]", f"[{max(len(data) - len(marker), 0)} x i8]"
     driver.module.declarations[DATA_SYMBOL] = (
-        f'@{DATA_SYMBOL} = internal constant <{{{head}, {rest}}}> <{{{head} c"{marker}", {rest} zeroinitializer}}>, '
-        f"align {CACHE_LINE}"
+        f"@{DATA_SYMBOL} = internal externally_initialized constant <{{{head}, {rest}}}> "
+        f'<{{{head} c"{marker}", {rest} zeroinitializer}}>, align {CACHE_LINE}'
     )
     parts = [jit.Part(driver.module, Isa()), *kernels.parts.values()]
     blank = memoryview(compiled := jit.object_file(parts, interface.symbols, target.for_llvm))

@@ -29,7 +29,7 @@ _WORDS_AT_ONCE = CACHE_LINE // WORD  # a job is whole lines
 class Variable(NamedTuple):
     """One that a streaming model keeps from run to run."""
 
-    offset: int  # in a copy of the variables
+    offset: int  # from the end of the workspace's head
     nbytes: int
     fill: int | None  # the byte that its first value repeats
     first_at: int  # or else where that value is in the data
@@ -208,7 +208,7 @@ class Driver:
                 code.call(
                     "llvm.memset.p0.i64", None, place, code.value(variable.fill, I8), variable.nbytes, is_volatile
                 )
-        head.set(stamp=code.call(self._check_cpu, BOOL).select(self._contents.stamp, 0), current=0)
+        head.set(stamp=code.call(self._check_cpu, BOOL).select(self._contents.stamp, 0))
 
     def _check_workspace(self, code: ir.Function, head: Head) -> None:
         with code.when((head.pointer == 0) | (head.pointer.to(I64) % ALIGNMENT != 0)):
@@ -218,19 +218,14 @@ class Driver:
                 code.leave(Status.UNSUPPORTED_CPU)
             if self._contents.variables:
                 code.leave(Status.BAD_WORKSPACE)
-            head.set(stamp=self._contents.stamp, current=0)  # so models with no state can take turns in one workspace
+            head.set(stamp=self._contents.stamp)  # so models with no state can take turns in one workspace
 
     def _fill_slots(self, code: ir.Function, head: Head, arrays: Sequence[Value]) -> Value:
-        interface, contents, current = self._interface, self._contents, head.current & 1
-
-        def variables(copy: Value) -> list[Value]:
-            start = head.pointer + (copy * interface.state_bytes + Head.size)
-            return [start + variable.offset for variable in contents.variables]
-
-        results = [*arrays[contents.inputs :], *variables(1 - current)]
-        inputs = [*arrays[: contents.inputs], *variables(current)]
+        interface, contents = self._interface, self._contents
+        inputs, outputs = arrays[: contents.inputs], arrays[contents.inputs :]
+        variables = [head.pointer + (Head.size + variable.offset) for variable in contents.variables]
         values = {ARENA: head.pointer + interface.arena_at, DATA: _symbol(code, DATA_SYMBOL)}
-        values |= enumerate([*results, *inputs], FIRST_ARGUMENT)
+        values |= enumerate([*outputs, *inputs, *variables], FIRST_ARGUMENT)
         for slot, content in contents.slots.items():
             values[slot] = _symbol(code, content) if isinstance(content, str) else code.value(content)
         slots = code.stack(WORD * (max(values) + 1))
@@ -260,5 +255,4 @@ class Driver:
             follow(interface.together, threads.to(I64))
         with code.when(run.stop != 0):
             code.leave((run.stop == OVERFLOWED).select(Status.OVERFLOW, Status.BAD_INDEX).to(I32))
-        head.current ^= 1
         code.leave(Status.OK)

@@ -22,7 +22,7 @@ _MOST_NAMED = 5
 
 
 class FixedGraph(NamedTuple):
-    """The model takes the inputs and then the variables, and gives the outputs and then the variables."""
+    """The model takes the inputs and then the variables, which it changes in place."""
 
     inputs: list[Port]
     outputs: list[Port]
@@ -30,7 +30,8 @@ class FixedGraph(NamedTuple):
     model: Model
 
     def plan(self, kernel: cpu.Kernel, machine: cpu.Machine) -> cpu.Plan:
-        return self.model.plan([_blank(x.shape, x.dtype) for x in self.model.inputs], kernel, machine)
+        arguments = [_blank(x.shape, x.dtype) for x in self.model.inputs]
+        return self.model.plan(arguments, kernel, machine, in_place=len(self.first_values))
 
 
 def _blank(shape: Sequence[int], dtype: np.dtype | None) -> np.ndarray:

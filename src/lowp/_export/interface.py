@@ -1,8 +1,6 @@
 """What an object file and its header agree on: the names, the error codes, and the workspace.
 
-    | `Head` | the variables | the variables again | the arena of temporaries | a seat for each thread |
-
-A run reads one copy of the variables and writes the other, and they change roles only if it succeeds.
+| `Head` | a streaming model's variables | the arena of temporaries | a seat for each thread |
 """
 
 from __future__ import annotations
@@ -27,12 +25,11 @@ class Status(IntEnum):
 
 class Head(Record, mutable=True, padded_to=2 * CACHE_LINE):
     stamp: Integer  # this model's own number, once the CPU has passed its check and the variables are set
-    current: Integer  # which copy of the variables, 0 or 1
 
 
 class Interface(NamedTuple):
     name: str
-    state_bytes: int  # of one copy
+    state_bytes: int
     alone: Course  # for one thread
     together: Course
 
@@ -42,7 +39,7 @@ class Interface(NamedTuple):
 
     @property
     def arena_at(self) -> int:
-        return Head.size + 2 * self.state_bytes
+        return Head.size + self.state_bytes
 
     @property
     def workspace_bytes(self) -> int:
