@@ -204,9 +204,10 @@ class Value:
         value = self.code.value(operand, I64)
         return self.code.emit(value.type, f"atomicrmw {operation} {self.typed}, {value.typed} seq_cst")
 
-    def atomic_replace(self, old: int, new: int) -> Value:
+    def atomic_replace(self, old: Operand, new: Operand) -> Value:
         """Whether the word held `old`, and so now holds `new`."""
-        pair = self.code.emit(I64, f"cmpxchg {self.typed}, i64 {old}, i64 {new} seq_cst seq_cst")
+        words = ", ".join(self.code.value(word).typed for word in (old, new))
+        pair = self.code.emit(I64, f"cmpxchg {self.typed}, {words} seq_cst seq_cst")
         return self.code.emit(BOOL, f"extractvalue {{i64, i1}} {pair.text}, 1")
 
 

@@ -1,10 +1,13 @@
 """The loop over a program's dispatches, the worker threads, and how each dispatch's tasks are shared among them.
 
-A caller offers a dispatch through each worker's mailbox, works in seat 0, then takes back any offer that was not yet
-accepted. So it never waits for a thread that has not started, and a late thread never sees a finished dispatch.
+A hand-off costs the caller the same at any count of threads. It *opens* a dispatch by writing a new epoch to the one
+`Offer`, and wakes the first worker if that sleeps. Each worker wakes two more. The caller works in seat 0 until every
+task is taken, *closes* the dispatch by advancing the `Attendance`, and waits for the workers that this counts. A worker
+counts itself in before it reads the `Run`, and leaves at once if the dispatch has closed. So the caller never waits for
+a thread that has not started, and a late thread never sees a finished dispatch.
 
-    SLEEPING --caller--> OFFERED --worker--> RUNNING --worker--> IDLE --worker--> SLEEPING
-        IDLE --caller--> OFFERED --caller--> IDLE
+Each seat has its own share of the tasks. Nobody sets up their queues: tasks have *tickets* that rise from one dispatch
+to the next, so a queue that holds an old ticket is known to be full.
 """
 
 from __future__ import annotations
@@ -13,16 +16,22 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import BOOL, I8, I32, I64, PTR, Function, Module, Operand, Value
 from lowp._cpu.llvm.records import WORD, Integer, Signature
 from lowp._cpu.program import Poll
-from lowp._cpu.runtime import float_mode
+from lowp._cpu.runtime import float_mode, timer
 from lowp._cpu.runtime.records import (
+    ATTENDANCE_AT,
     FORKED,
     INTERRUPTED,
     JOB_AT,
+    OFFER_AT,
+    QUEUE_STRIDE,
+    QUEUES_AT,
     SEAT_SLOT,
+    Attendance,
+    Berth,
     Executable,
     Execute,
     Launch,
-    Mailbox,
+    Offer,
     Patch,
     Pool,
     Queue,
@@ -30,12 +39,11 @@ from lowp._cpu.runtime.records import (
     Seat,
 )
 
-_IDLE, _SLEEPING, _OFFERED, _RUNNING = range(4)
+_EPOCH = 1 << 16  # an epoch's unit in its word, which leaves room below for a count of threads
+MOST_TICKETS = 1 << 62  # calls that are interrupted can use this many up
 # A worker spins for about 100 microseconds on Zen 4, offering its core to others as it goes.
 _PAUSES_PER_YIELD, _YIELDS_BEFORE_SLEEP = 32, 96
 _PAUSES_BEFORE_YIELDING = 256  # a model's next dispatch usually comes sooner, and a system call would delay it
-_YIELDS_PER_SIGNAL_CHECK = 8192
-_CYCLES_PER_SIGNAL_CHECK = 30_000_000
 _CYCLES_TO_RELEASE_GIL = 10_000
 
 
@@ -52,7 +60,7 @@ class Work(OnRun):
 
 
 class Serve(Signature):
-    mailbox: Mailbox
+    berth: Berth
 
 
 class Hire(Signature, returns=I64):
@@ -60,21 +68,39 @@ class Hire(Signature, returns=I64):
     wanted: Integer
 
 
-def _queue(run: Run, seat: Operand) -> Queue:
+def _own_memory(run: Run, seat: Operand) -> Value:
     executable = Executable.at(run.executable)
-    return Queue.at(run.workspace + executable.seats_at + executable.seat_bytes * seat)
+    return run.workspace + executable.seats_at + executable.seat_bytes * seat
 
 
 def _seat(run: Run, seat: Operand) -> Seat:
-    return Seat.at(_queue(run, seat).pointer + Queue.size)
+    return Seat.at(_own_memory(run, seat) + Queue.size)
 
 
 def _pool(run: Run) -> Pool:
     return Pool.at(Executable.at(run.executable).pool)
 
 
-def _mailbox(pool: Pool, index: Value) -> Mailbox:
-    return Mailbox.at(pool.pointer + Pool.size, index)
+def _offer(pool: Pool) -> Offer:
+    return Offer.at(pool.pointer + OFFER_AT)
+
+
+def _attendance(pool: Pool) -> Value:
+    return Attendance.at(pool.pointer + ATTENDANCE_AT).address("closed")
+
+
+def _queue(pool: Pool, seat: Operand) -> Queue:
+    return Queue.at(pool.pointer + QUEUES_AT + QUEUE_STRIDE * seat)
+
+
+def _berth(pool: Pool, seat: Operand) -> Berth:
+    return Berth.at(_queue(pool, seat).pointer + Queue.size)
+
+
+def _wake(code: Function, berth: Berth) -> None:
+    asleep = berth.address("asleep")
+    with code.when(asleep.atomic_load() != 0), code.when(asleep.atomic_replace(1, 0)):
+        code.call("PyThread_release_lock", None, berth.alarm)
 
 
 def _patches(launch: Launch) -> Value:
@@ -96,14 +122,19 @@ class _PoolCode:
         self._define_execute(self._define_hire(self._define_serve()), run_launches)
 
     def _define_check_signals(self) -> OnRun:
-        """Runs Python's signal handlers on the calling thread, and stops the run if one raises or forks."""
+        """Runs Python's signal handlers on the caller if that is due, and stops the run if one raises or forks."""
         function = OnRun.define(self._module, "check_signals")
-        code, run = function.code, function.run
-        with code.when(run.address("stop").atomic_load() != 0):
+        code, run, seat = function.code, function.run, _seat(function.run, 0)
+        now = timer.now(code, self._architecture)
+        with code.when(seat.checked_at == 0):
+            seat.checked_at = now
+        is_early = (now >= seat.checked_at) & (now - seat.checked_at < timer.period(code, self._architecture))
+        with code.when(is_early | (run.address("stop").atomic_load() != 0)):
             code.leave()
         code.call("PyEval_RestoreThread", None, run.thread_state)
         raised = code.call("PyErr_CheckSignals", I32) != 0
         run.thread_state = code.call("PyEval_SaveThread", PTR)
+        seat.checked_at = timer.now(code, self._architecture)
         with code.when(raised | (_pool(run).forks != run.forks)):
             run.address("stop").atomic("xchg", raised.select(INTERRUPTED, FORKED))
         return function
@@ -115,19 +146,19 @@ class _PoolCode:
         with code.when(seat.checks_signals != 0):
             seat.cycles_left -= Launch.at(run.launch).cycles_per_poll
             with code.when(seat.cycles_left <= 0):
-                seat.cycles_left = code.value(_CYCLES_PER_SIGNAL_CHECK)
+                seat.cycles_left = code.value(timer.cycles_between_looks(self._architecture))
                 float_mode.restore(code, self._architecture, seat.float_mode)
                 self._check_signals(run=run)
                 seat.float_mode = float_mode.enter_default(code, self._architecture)
         code.leave(run.address("stop").atomic_load() != 0)
         return function
 
-    def _copy_job(self, code: Function, run: Run, launch: Launch, queue: Queue) -> Value:
+    def _copy_job(self, code: Function, run: Run, launch: Launch, memory: Value) -> Value:
         """This thread's own copy of the job, with every late value filled in."""
-        job, vector = queue.pointer + JOB_AT, I8 * self._isa.vector_bytes
+        job, vector = memory + JOB_AT, I8 * self._isa.vector_bytes
         with code.loop(0, launch.job_bytes, vector.size) as offset:
             (job + offset).store((launch.pointer + Launch.size + offset).load(vector))
-        table, own_memory = run.workspace, queue.pointer.to(I64)
+        table, own_memory = run.workspace, memory.to(I64)
         with code.loop(0, launch.patches) as index:
             patch = Patch.at(_patches(launch), index)
             late = (patch.slot == SEAT_SLOT).select(own_memory, (table + WORD * patch.slot).load(I64))
@@ -139,8 +170,8 @@ class _PoolCode:
         function = Work.define(self._module, "work")
         code, run = function.code, function.run
         launch, seat = Launch.at(run.launch), _seat(run, function.seat)
-        job = self._copy_job(code, run, launch, _queue(run, function.seat))
-        on_team = (Executable.at(run.executable).team != 0) & (launch.threads > 1)
+        job = self._copy_job(code, run, launch, _own_memory(run, function.seat))
+        on_team = (Executable.at(run.executable).team != 0) & (run.threads > 1)
         checks_signals = (function.seat == 0) & (run.thread_state != 0) & ~on_team
         seat.set(poll=poll, stop=run.address("stop"), run=run.pointer)
         seat.checks_signals = checks_signals.to(I64, signed=False)
@@ -152,16 +183,26 @@ class _PoolCode:
                 float_mode.restore(code, self._architecture, seat.float_mode)
                 code.leave()
 
-        alone, together = code.either(launch.threads == 1)
+        threads, shares_left = run.threads, run.address("shares_left")
+        alone, together = code.either(threads == 1)
         with alone, code.loop(0, launch.tasks) as index:
             do(index)
-        with together, code.loop(function.seat, function.seat + launch.threads) as turn:
-            queue = _queue(run, turn % launch.threads)
-            with code.repeat() as stop_if:
-                stop_if(queue.address("next").atomic_load() >= queue.end)
-                index = queue.address("next").atomic("add", 1)
-                stop_if(index >= queue.end)
-                do(index)
+        with together:
+            queues, queue_stride, first_ticket = run.queues, run.queue_stride, run.first_ticket
+            owner = code.variable(function.seat)
+            with code.repeat() as stop_stealing_if:
+                first, end = (first_ticket + launch.tasks * edge // threads for edge in (owner, owner + 1))
+                queue = Queue.at(queues + queue_stride * owner).address("ticket")
+                with code.repeat() as stop_if:
+                    found = queue.atomic_load()
+                    ticket = found.max(first)
+                    stop_if(ticket >= end)
+                    with code.when(queue.atomic_replace(found, ticket + 1)):
+                        with code.when(ticket + 1 == end):
+                            shares_left.atomic("add", -1)
+                        do(ticket - first_ticket)
+                owner.set((owner + 1 == threads).select(0, owner + 1))
+                stop_stealing_if((shares_left.atomic_load() == 0) | (owner == function.seat))
         float_mode.restore(code, self._architecture, seat.float_mode)
         return function
 
@@ -173,25 +214,43 @@ class _PoolCode:
     def _define_serve(self) -> Serve:
         """A worker thread's whole life. It has no Python state, so it never needs the GIL."""
         function = Serve.define(self._module, "serve")
-        code, mailbox = function.code, function.mailbox
-        pool, state, turns = Pool.at(mailbox.pool), mailbox.address("state"), code.variable(0)
+        code, berth = function.code, function.berth
+        pool, seat = Pool.at(berth.pool), berth.seat
+        opened, seen, turns = _offer(pool).address("opened"), code.variable(0), code.variable(0)
         with code.when(pool.set_affinity != 0):
             code.call(pool.set_affinity, I32, code.value(0, I32), pool.cpu_mask_bytes, pool.cpu_mask)
+
+        def wants_this_seat(offer: Value) -> Value:
+            return (offer != seen) & (seat < offer % _EPOCH)
+
         with code.repeat():
-            offered, not_offered = code.either(state.atomic_load() == _OFFERED)
-            with offered:
+            offer = opened.atomic_load()
+            wanted, idle = code.either(wants_this_seat(offer))
+            with wanted:
+                seen.set(offer)
                 turns.set(0)
-                with code.when(state.atomic_replace(_OFFERED, _RUNNING)):
-                    self._work(run=Run.at(mailbox.run), seat=mailbox.seat)
-                    state.atomic("xchg", _IDLE)
-            with not_offered:
+                self._attend(code, pool, seat, offer)
+            with idle:
                 self._spin(code, turns)
                 turns.set(turns + 1)
                 with code.when(turns == _PAUSES_PER_YIELD * _YIELDS_BEFORE_SLEEP):
                     turns.set(0)
-                    with code.when(state.atomic_replace(_IDLE, _SLEEPING)):
-                        code.call("PyThread_acquire_lock", I32, mailbox.alarm, code.value(1, I32))
+                    berth.address("asleep").atomic("xchg", 1)
+                    stays_up = code.variable(0, BOOL)
+                    with code.when(wants_this_seat(opened.atomic_load())):  # its waker may have looked too soon
+                        stays_up.set(berth.address("asleep").atomic_replace(1, 0))
+                    with code.when(~stays_up):
+                        code.call("PyThread_acquire_lock", I32, berth.alarm, code.value(1, I32))
         return function
+
+    def _attend(self, code: Function, pool: Pool, seat: Value, offer: Value) -> None:
+        """A worker's part in one dispatch. It wakes others even if it is late, to be ready for the next."""
+        with code.loop(2 * seat, (2 * seat + 2).min(offer % _EPOCH)) as other:
+            _wake(code, _berth(pool, other))
+        closed = _attendance(pool).atomic("add", 1)
+        with code.when((closed & -_EPOCH) + _EPOCH == offer & -_EPOCH):
+            self._work(run=Run.at(_offer(pool).run), seat=seat)
+        _attendance(pool).atomic("add", -1)
 
     def _define_hire(self, serve: Serve) -> Hire:
         """Takes the pool, starting threads as needed, and gives how many will help: none if another caller has it."""
@@ -201,13 +260,14 @@ class _PoolCode:
             code.leave(0)
         with code.repeat() as stop_if:
             stop_if(pool.started >= function.wanted)
-            mailbox = _mailbox(pool, pool.started)
+            berth = _berth(pool, pool.started + 1)
             alarm = code.call("PyThread_allocate_lock", PTR)
             stop_if(alarm == 0)
             code.call("PyThread_acquire_lock", I32, alarm, code.value(1, I32))
-            mailbox.set(state=_IDLE, seat=pool.started + 1, alarm=alarm, pool=pool.pointer)
+            berth.set(asleep=0, alarm=alarm, seat=pool.started + 1, pool=pool.pointer)
+            _queue(pool, berth.seat).set(ticket=0)
             # An unsigned long, whose low 32 bits are all ones only on failure.
-            with code.when(code.call("PyThread_start_new_thread", I32, serve.code, mailbox.pointer) == -1):
+            with code.when(code.call("PyThread_start_new_thread", I32, serve.code, berth.pointer) == -1):
                 code.call("PyThread_free_lock", None, alarm)
                 stop_if(code.value(1, BOOL))
             pool.started += 1
@@ -219,7 +279,7 @@ class _PoolCode:
     def _define_join_team(self) -> OnRun:
         function = OnRun.define(self._module, "join_team")
         seat = function.run.address("seats_taken").atomic("add", 1)
-        with function.code.when(seat < Launch.at(function.run.launch).threads):
+        with function.code.when(seat < function.run.threads):
             self._work(run=function.run, seat=seat)
         return function
 
@@ -227,37 +287,47 @@ class _PoolCode:
         """Runs all of one dispatch's tasks."""
         function = OnRunWithHelpers.define(self._module, "share")
         code, run = function.code, function.run
-        launch, pool, team = Launch.at(run.launch), _pool(run), Executable.at(run.executable).team
-        with code.when(launch.threads > 1):
-            with code.loop(0, launch.threads) as seat:
-                first, end = (launch.tasks * edge // launch.threads for edge in (seat, seat + 1))
-                _queue(run, seat).set(next=first, end=end)
-            with code.when(team != 0):
-                # Asking for the team's own size (0) keeps its threads alive; a smaller team would end the rest.
-                run.set(seats_taken=0)
-                code.call(team, None, join_team.code, run.pointer, code.value(0, I32), code.value(0, I32))
-                code.leave()
-        helpers = function.helpers.min(launch.threads - 1)
-        with code.loop(0, helpers) as index:
-            mailbox = _mailbox(pool, index)
-            mailbox.run = run.pointer
-            with code.when(mailbox.address("state").atomic("xchg", _OFFERED) == _SLEEPING):
-                code.call("PyThread_release_lock", None, mailbox.alarm)
+        launch, executable, pool = Launch.at(run.launch), Executable.at(run.executable), _pool(run)
+        threads = (executable.team != 0).select(launch.threads, launch.threads.min(function.helpers + 1))
+        run.set(threads=threads, shares_left=threads)
+        with code.when(threads == 1):
+            self._work(run=run, seat=0)
+            code.leave()
+        with code.when(executable.team != 0):
+            # Many callers may each have a team, so its queues are in the workspace, which holds anything at first.
+            run.set(queues=_own_memory(run, 0), queue_stride=executable.seat_bytes, first_ticket=0, seats_taken=0)
+            with code.loop(0, threads) as seat:
+                Queue.at(_own_memory(run, seat)).set(ticket=0)
+            # Asking for the team's own size (0) keeps its threads alive; a smaller team would end the rest.
+            code.call(executable.team, None, join_team.code, run.pointer, code.value(0, I32), code.value(0, I32))
+            code.leave()
+        self._open(code, run, pool)
         self._work(run=run, seat=0)
-        with code.loop(0, helpers) as index:
-            self._wait_for(code, run, _mailbox(pool, index).address("state"))
+        self._close(code, run, pool)
         return function
 
-    def _wait_for(self, code: Function, run: Run, state: Value) -> None:
+    def _open(self, code: Function, run: Run, pool: Pool) -> None:
+        with code.when(pool.tickets > MOST_TICKETS):
+            pool.set(tickets=0)
+            with code.loop(0, pool.started + 1) as seat:
+                _queue(pool, seat).set(ticket=0)
+        run.set(queues=_queue(pool, 0).pointer, queue_stride=QUEUE_STRIDE, first_ticket=pool.tickets)
+        pool.tickets += Launch.at(run.launch).tasks
+        offer = _offer(pool)
+        offer.run = run.pointer
+        offer.address("opened").atomic("xchg", (offer.opened & -_EPOCH) + _EPOCH + run.threads)
+        _wake(code, _berth(pool, 1))
+
+    def _close(self, code: Function, run: Run, pool: Pool) -> None:
+        """In a child that a signal handler forked, no worker is left to wait for, and the pool has begun again."""
+        with code.when(pool.forks == run.forks):
+            _attendance(pool).atomic("add", _EPOCH)
         turns = code.variable(0)
         with code.repeat() as stop_if:
-            stop_if(_pool(run).forks != run.forks)  # this is the child, where no worker is left to wait for
-            with code.when(state.atomic_load() == _OFFERED):
-                state.atomic_replace(_OFFERED, _IDLE)
-            stop_if(state.atomic_load() != _RUNNING)
+            stop_if((_attendance(pool).atomic_load() % _EPOCH == 0) | (pool.forks != run.forks))
             self._spin(code, turns)
             turns.set(turns + 1)
-            with code.when(turns % (_PAUSES_PER_YIELD * _YIELDS_PER_SIGNAL_CHECK) == 0):
+            with code.when(turns % _PAUSES_BEFORE_YIELDING == 0):
                 self._check_signals(run=run)
 
     def _define_run_launches(self, share: OnRunWithHelpers) -> OnRunWithHelpers:
@@ -266,7 +336,7 @@ class _PoolCode:
         code, run = function.code, function.run
         executable, pool = Executable.at(run.executable), _pool(run)
         run.launch = executable.pointer + Executable.size
-        _seat(run, 0).set(cycles_left=_CYCLES_PER_SIGNAL_CHECK)
+        _seat(run, 0).set(cycles_left=timer.cycles_between_looks(self._architecture), checked_at=0)
         run.set(launches_begun=0)
         with code.repeat() as stop_if:
             stop_if((run.launches_begun == executable.launches) | (run.address("stop").atomic_load() != 0))

@@ -18,7 +18,7 @@ class Execute(Signature):
 
 
 class Pool(Record, mutable=True, padded_to=_APART):
-    """One for the process. A `Mailbox` for each worker thread follows it."""
+    """One for the process."""
 
     execute: Execute
     busy: Integer
@@ -29,14 +29,40 @@ class Pool(Record, mutable=True, padded_to=_APART):
     set_affinity: Pointer  # sched_setaffinity, or null if a new worker keeps the CPUs that it inherits
     cpu_mask: Pointer
     cpu_mask_bytes: Integer
+    tickets: Integer  # how many tasks have been shared out
 
 
-class Mailbox(Record, mutable=True, padded_to=_APART):
-    state: Integer
+class Offer(Record, mutable=True, padded_to=_APART):
+    """Only the caller writes it, and idle workers watch it."""
+
+    opened: Integer  # how many dispatches have been, as an epoch; and below that, how many threads the last one wants
     run: Pointer
+
+
+class Attendance(Record, mutable=True, padded_to=_APART):
+    closed: Integer  # how many dispatches have been, as an epoch; and below that, how many workers are inside one
+
+
+class Queue(Record, mutable=True, padded_to=_APART):
+    """How far one seat's share of a dispatch's tasks has been taken. Idle threads steal from it."""
+
+    ticket: Integer  # of the next task. One from an earlier dispatch means that none is taken yet.
+
+
+class Berth(Record, mutable=True, padded_to=_APART):
+    """Where one worker sleeps."""
+
+    asleep: Integer
+    alarm: Pointer  # a lock
     seat: Integer
-    alarm: Pointer  # a lock that the thread sleeps on
     pool: Pointer
+
+
+# What follows the `Pool`. Each seat has a `Queue` and then a `Berth`.
+OFFER_AT = Pool.size
+ATTENDANCE_AT = OFFER_AT + Offer.size
+QUEUES_AT = ATTENDANCE_AT + Attendance.size
+QUEUE_STRIDE = Queue.size + Berth.size
 
 
 class Patch(Record):
@@ -86,22 +112,21 @@ class Run(Record, mutable=True):
     choices: Integer  # that the bad index had
     thread_state: Pointer  # null while the caller keeps the GIL
     forks: Integer
-    seats_taken: Integer
-
-
-class Queue(Record, mutable=True, padded_to=_APART):
-    """One thread's share of a dispatch's tasks. Idle threads steal from it."""
-
-    next: Integer
-    end: Integer
+    threads: Integer  # that share the launch in progress, like the rest
+    queues: Pointer
+    queue_stride: Integer
+    first_ticket: Integer
+    shares_left: Integer  # that have a task which no thread has taken
+    seats_taken: Integer  # by a team's threads
 
 
 class Seat(Worker, mutable=True, padded_to=_APART):
-    """One thread's state. In the workspace it follows a `Queue`, and precedes the thread's job and scratch."""
+    """One thread's state. In the workspace it follows a `Queue` for a team's use, and precedes the job and scratch."""
 
     run: Pointer
     checks_signals: Integer
-    cycles_left: Integer  # until it does
+    cycles_left: Integer  # until it looks at the timer
+    checked_at: Integer  # the timer's reading; 0 before the first look
     float_mode: Integer  # the thread's own, to be restored
 
 

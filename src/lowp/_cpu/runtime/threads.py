@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lowp._cpu import host
 from lowp._cpu.program import Machine
-from lowp._cpu.runtime.records import Mailbox, Pool
+from lowp._cpu.runtime.records import OFFER_AT, QUEUE_STRIDE, QUEUES_AT, Pool
 from lowp._cpu.sizes import round_up
 from lowp._spec.checks import check_integer
 
@@ -31,7 +31,7 @@ def immortal(data: bytes) -> int:
     return address
 
 
-POOL = immortal(bytes(Pool.size + MAX_THREADS * Mailbox.size))
+POOL = immortal(bytes(QUEUES_AT + MAX_THREADS * QUEUE_STRIDE))
 
 
 def _field(name: str) -> ctypes.c_int64:
@@ -45,6 +45,7 @@ _chosen: int | None = None
 def _forget_workers() -> None:
     _busy.value = _started.value = 0
     _forks.value += 1
+    ctypes.memset(POOL + OFFER_AT, 0, QUEUES_AT - OFFER_AT)
 
 
 host.around_fork(after_in_child=_forget_workers)
