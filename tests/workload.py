@@ -1,5 +1,8 @@
 """Products for tests of processes and threads: one that is worth sharing out, and one that never ends."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 
 import lowp
@@ -12,6 +15,14 @@ def use_threads(count):
     """Runs this many threads, even on a machine with fewer cores."""
     host.usable_cores = lambda: count
     lowp.set_num_threads(count)
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+def is_asleep(thread_id):
+    return Path(f"/proc/self/task/{thread_id}/stat").read_text().rpartition(") ")[2].startswith("S")
 
 
 def multiplies_correctly(value=2, layer=None):

@@ -8,6 +8,7 @@ from draws import STAGE_FORMS, Draw, form_name
 
 import lowp
 from lowp._cpu import convolutions, kernels
+from lowp._cpu.ops import blocks
 from lowp._cpu.ops.winograd import lower as winograd
 
 
@@ -37,7 +38,7 @@ def test_every_stage(slices, form):
 
 def test_across_blocks_and_threads(kernel, machine, monkeypatch):
     machine(3, 64 << 10)
-    monkeypatch.setattr(winograd, "threads_for", lambda cycles, threads: threads)
+    monkeypatch.setattr(blocks, "CYCLES_PER_THREAD", 1)
     monkeypatch.setattr(winograd.Form, "cycles", lambda *_: 1)
     for seed, (size, outputs) in enumerate([(33, 70), (9, 192), (14, 130)]):
         x, w = Draw(seed).eight_bit((2, size, size + 1, 37)), Draw(seed).eight_bit((outputs, 3, 3, 37))

@@ -5,11 +5,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from child import in_child, run_python
-from workload import WEIGHTS, multiplies_correctly, use_threads
+from workload import WEIGHTS, is_asleep, multiplies_correctly, thread_ids, use_threads
 
 import lowp
 from lowp._cpu import host
@@ -55,14 +54,6 @@ def test_eight_threads_race_a_first_compile_and_share_a_layer():
                     lowp.set_num_threads(1 + turn % 3)
 
         list(pool.map(work, range(1, 9)))
-
-
-def thread_ids():
-    return set(os.listdir("/proc/self/task"))
-
-
-def is_asleep(thread_id):
-    return Path(f"/proc/self/task/{thread_id}/stat").read_text().rpartition(") ")[2].startswith("S")
 
 
 @LINUX_ONLY

@@ -1,4 +1,4 @@
-"""Cutting a batch of matrices into one block for each task, and finding a task's block again."""
+"""The one formula that cuts a batch of matrices into a block for each task, and finding a task's block again."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from lowp._cpu.llvm.ir import Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.program import Late
 from lowp._cpu.sizes import parts
-from lowp._spec.symbols import larger, smaller
+from lowp._spec.symbols import is_one, larger, smaller, where
 
 CYCLES_PER_THREAD = 3_000  # less work than this is not worth handing over
 CYCLES_PER_TASK = 10_000_000  # so that Ctrl-C is seen soon
+_TASKS_PER_THREAD = 4  # a guess for three threads or more, among which tasks seldom divide evenly
+_MATRICES_THAT_BALANCE = 8  # two threads share this many well enough, even if their count is odd
 
 
 def threads_for(cycles: int, threads: int) -> int:
@@ -87,6 +89,84 @@ class Blocks(NamedTuple):
             axes=[axis(**{**dict.fromkeys(axis.fields, 0), **moves}) for moves in axes] or None,
             axis_count=len(axes),
         )
+
+
+class Cut(NamedTuple):
+    """How the rows, or the columns, may be cut into blocks."""
+
+    size: int
+    most: int | None = None  # in one block
+    unit: int = 1
+    least: int | None = None  # smaller blocks are slow, so they are made only for threads that would be idle
+
+    @property
+    def units(self) -> int:
+        return larger(parts(self.size, self.unit), 1)
+
+    @property
+    def fewest_blocks(self) -> int:
+        return 1 if self.most is None else parts(self.units, larger(self.most // self.unit, 1))
+
+    @property
+    def most_quick_blocks(self) -> int:
+        return self.units if self.least is None else self.units // parts(self.least, self.unit)
+
+    def block(self, count: int) -> int:
+        return parts(self.units, count) * self.unit
+
+
+UNCUT = Cut(1)
+
+
+def sharing_of_two(cycles: int, threads: int, matrices: int = 1) -> int:
+    """How many of the first two threads work on each matrix. Choices that `split` is given may depend on it."""
+    return where((threads_for(cycles, threads) > 1) & (matrices == 1), 2, 1)
+
+
+def split(
+    cycles: int,
+    threads: int,
+    matrices: int,
+    rows: Cut,
+    columns: Cut = UNCUT,
+    *,
+    by_columns: int = False,
+    least_tasks: int = 2,
+    polls_enough: bool = False,
+) -> Blocks:
+    """Shares `cycles` of work among up to `threads`. It cuts the rows first, or else the columns, and then the other.
+
+    Work that is shared gets `least_tasks`. Long work is cut for Ctrl-C too, unless its tasks are short or poll already.
+
+    No count of blocks ever falls as `threads` rises from two, so neither do the threads used, and no task grows. That
+    holds only if the other arguments are the same for all those counts: see `sharing_of_two`.
+    """
+    threads = threads_for(cycles, threads)
+    batch = larger(matrices, 1)
+    needed = threads if polls_enough else larger(threads, parts(cycles, CYCLES_PER_TASK))
+    wanted = larger(needed, where(threads > 1, least_tasks, 1), where(threads > 2, _TASKS_PER_THREAD * threads, 1))
+    is_lopsided = (threads > 1) & (batch % 2 == 1) & (batch < _MATRICES_THAT_BALANCE)
+
+    def in_order(of_rows: int, of_columns: int) -> tuple[int, int]:
+        return where(by_columns, of_columns, of_rows), where(by_columns, of_rows, of_columns)
+
+    def grown(count: int, other_count: int, tasks: int, limit: int) -> int:
+        return larger(count, smaller(parts(tasks, batch * other_count), limit))
+
+    counts = rows.fewest_blocks, columns.fewest_blocks
+    if not is_one(wanted):
+        first, second = in_order(*counts)
+        first_units, second_units = in_order(rows.units, columns.units)
+        first_limit, second_limit = in_order(rows.most_quick_blocks, columns.most_quick_blocks)
+        first = grown(first, second, wanted, first_limit)
+        first = smaller(first + where(is_lopsided, first % 2, 0), first_units)
+        second = grown(second, first, wanted, second_limit)
+        if rows.least is not None or columns.least is not None:
+            first = grown(first, second, needed, first_units)
+            second = grown(second, first, needed, second_units)
+        counts = in_order(first, second)
+    block = rows.block(counts[0]), columns.block(counts[1])
+    return Blocks(matrices, rows.size, columns.size, *block, cycles, threads, rows.unit)
 
 
 class Position:

@@ -17,7 +17,7 @@ from lowp._cpu.kernels.registers import RegisterTile
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import I32, I64, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Held, Position, threads_for
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Cut, Grid, Held, Position, sharing_of_two, split
 from lowp._cpu.ops.columnwise import Columnwise, ColumnwiseCode, PackedColumnwise, Places
 from lowp._cpu.ops.epilogue import matrix
 from lowp._cpu.ops.lines import LineCopier
@@ -33,7 +33,7 @@ from lowp._spec.window import Window
 # Tuned on Zen 5. A band stays in the level 1 cache, unless a larger one saves reading larger weights again.
 _LEAST_BAND_BYTES, _MOST_BAND_BYTES, _MOST_BLOCK_PIXELS = 24 << 10, 256 << 10, 4096
 _RESULTS_PER_CYCLE, _BYTES_COPIED_PER_CYCLE, _CYCLES_PER_LINE = 4, 24, 60
-_BLOCKS_PER_THREAD = 2
+_TASKS_IF_TALL = 4
 
 
 class _Axis(Axis):
@@ -246,7 +246,6 @@ def _takes_whole_lines(form: Form, width: int) -> bool:
 
 def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], whole_lines: bool) -> Blocks:
     (images, height, width, _), micro, cycles = out_shape, form.micro, form.cycles(out_shape)
-    threads = threads_for(cycles, machine.threads)
     if whole_lines:
         room = smaller(larger(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
         limit = smaller(height, _MOST_BLOCK_PIXELS // width)
@@ -257,13 +256,15 @@ def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], whole_lines:
         column_bytes = form.window.extent(0, 1) * form.channels * micro.value_bytes
         most_rows = _most_outputs(form.window, 1, room // column_bytes, _MOST_BLOCK_PIXELS)
         matrices, m, unit = images * height * form.groups, width, 1
-    sharing = parts(threads, larger(matrices, 1))
+    sharing = sharing_of_two(cycles, machine.threads, matrices)
     by_columns = (m < form.n) & (parts(form.n, micro.tile_columns) % sharing == 0)
-    shares = where(by_columns | (sharing == 1), 1, sharing * where(m > 4 * form.n, _BLOCKS_PER_THREAD, 1))
-    rows = even_part(m, most_rows, unit, shares)
-    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (rows * form.depth)
-    columns = even_part(form.n, most_columns, micro.tile_columns, where(by_columns, sharing, 1))
-    return Blocks(matrices, m, form.n, rows, columns, cycles, threads, unit, columns_outer=by_columns)
+    tasks = where((sharing > 1) & (m > 4 * form.n), _TASKS_IF_TALL, 2)
+    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (even_part(m, most_rows, unit) * form.depth)
+    cuts = Cut(m, most_rows, unit), Cut(form.n, most_columns, micro.tile_columns)
+    blocks = split(
+        cycles, machine.threads, matrices, *cuts, by_columns=by_columns, least_tasks=tasks, polls_enough=True
+    )
+    return blocks._replace(columns_outer=by_columns)
 
 
 def lower(

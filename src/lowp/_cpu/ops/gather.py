@@ -8,10 +8,11 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.layout import Layout, walk
 from lowp._cpu.llvm.ir import I8, I64, Module, Type, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
+from lowp._cpu.ops.pace import Pace, is_long
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task, report_bad_index
-from lowp._cpu.sizes import CACHE_LINE, even_part
-from lowp._spec.symbols import Symbolic, certainly, equal, is_one, larger, where
+from lowp._cpu.sizes import CACHE_LINE
+from lowp._spec.symbols import Symbolic, certainly, equal, is_one, larger
 
 # Guesses.
 _LONG_RUN_BYTES = 4096  # no more axes join such a run, so that threads can share them
@@ -78,7 +79,7 @@ def _look_up(line: _Line, columns: Value, index_bytes: int, element: Type) -> No
                 (out + column * element.size).store((line.data + index * element.size).load(element))
 
 
-def _copy_runs(job: Gather, line: _Line, columns: Value, width: int, is_widest: bool) -> None:
+def _copy_runs(job: Gather, line: _Line, pace: Pace, columns: Value, width: int, is_widest: bool) -> None:
     """Runs of `width` bytes or more. The last move overlaps the one before."""
     code, last, piece = columns.code, job.run_bytes - width, I8 * width
     with code.loop(0, columns) as column:
@@ -88,17 +89,18 @@ def _copy_runs(job: Gather, line: _Line, columns: Value, width: int, is_widest: 
         if is_widest:
             with code.loop(0, last, width) as offset:
                 (target + offset).store((source + offset).load(piece))
+                pace.step()
         elif width > 1:
             target.store(source.load(piece))
         if width:
             (target + last).store((source + last).load(piece))
 
 
-def gather(module: Module, isa: Isa, index_dtype: str, widths: tuple[int, ...]) -> None:
+def gather(module: Module, isa: Isa, index_dtype: str, widths: tuple[int, ...], polls: bool) -> None:
     """A run is moved in the first of `widths` that it fills."""
     task, dtype = GatherTask.define(module), np.dtype(index_dtype)
     code, job = task.code, task.job
-    at = Position(job.grid, _Axis, task.index)
+    at, pace = Position(job.grid, _Axis, task.index), Pace(task, polls)
     is_table = (job.across.data == 0) & (job.across.indices == dtype.itemsize)
     is_table &= (job.across.out == job.run_bytes) & (job.choice_stride == job.run_bytes)
     for size in (size for size in _ELEMENT_BYTES if size in widths):
@@ -109,7 +111,7 @@ def gather(module: Module, isa: Isa, index_dtype: str, widths: tuple[int, ...]) 
     for width in widths:
         with code.when(job.run_bytes >= width):
             with code.loop(at.row, at.row + at.rows) as row:
-                _copy_runs(job, _Line(task, at, row, dtype), at.columns, width, width == isa.vector_bytes)
+                _copy_runs(job, _Line(task, at, row, dtype), pace, at.columns, width, width == isa.vector_bytes)
             code.leave()
 
 
@@ -145,19 +147,11 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
     if not path.m:
         return []
     down, *batch = path.axes or [dict.fromkeys(_Axis.fields, 0) | {"length": 1}]
-    matrices, m, n, run_cycles = (
-        path.matrices // down["length"],
-        down["length"],
-        path.m,
-        run_bytes // _BYTES_PER_CYCLE + 1,
-    )
+    matrices, m, n = path.matrices // down["length"], down["length"], path.m
+    run_cycles = run_bytes // _BYTES_PER_CYCLE + 1
     cycles = matrices * m * n * run_cycles
-    threads = threads_for(cycles, machine.threads)
-    shares = where(matrices % threads == 0, 1, threads)
-    by_columns, unit = m < shares, larger(CACHE_LINE // larger(run_bytes, 1), 1)
-    columns = even_part(n, CYCLES_PER_TASK // run_cycles, unit, where(by_columns, shares, 1))
-    rows = even_part(m, CYCLES_PER_TASK // (columns * run_cycles), 1, where(by_columns, 1, shares))
-    blocks = Blocks(matrices, m, n, rows, columns, cycles, threads)
+    runs_per_line = larger(CACHE_LINE // larger(run_bytes, 1), 1)
+    blocks = split(cycles, machine.threads, matrices, Cut(m), Cut(n, unit=runs_per_line))
     job = Gather(
         grid=blocks.grid(_Axis, batch),
         down=_Axis(**down),
@@ -169,5 +163,5 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
         choice_stride=data.layout.strides[axis],
         run_bytes=run_bytes,
     )
-    code = Code(gather, isa, (indices.layout.dtype.name, _widths(isa, run_bytes)))
+    code = Code(gather, isa, (indices.layout.dtype.name, _widths(isa, run_bytes), is_long(run_cycles)))
     return [Dispatch(code, GatherTask, job, blocks.tasks, blocks.threads, cycles)]

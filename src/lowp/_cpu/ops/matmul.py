@@ -9,7 +9,7 @@ from lowp._cpu.kernels.copy import Matrix, Runs, copier
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import F32, I64, Module, Value, interleave
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
-from lowp._cpu.ops.blocks import Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch, Task
 from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.symbols import larger, smaller, where
@@ -182,15 +182,12 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
     path = walk(out.layout.shape[:-1], strides)
     height, panel_columns = _tile_heights(isa)[0], _tile_vectors(isa) * isa.lanes
     cycles = path.matrices * ((path.m + 1) * k * parts(n, isa.lanes) + _CYCLES_PER_MATRIX)
-    threads = threads_for(cycles, machine.threads)
     # Threads share a matrix by columns if they can, since each block of rows packs B again.
-    shares = where((path.matrices % threads == 0) | (path.matrices >= 4 * threads), 1, threads)
-    by_columns = n >= 2 * shares * panel_columns
-    rows = even_part(path.m, _MOST_ROWS, height, where(by_columns, 1, shares))
-    columns = even_part(n, _MOST_COLUMNS, panel_columns, where(by_columns, shares, 1))
+    cuts = Cut(path.m, _MOST_ROWS, height, _LEAST_ROWS_TO_PACK), Cut(n, _MOST_COLUMNS, panel_columns)
+    blocks = split(cycles, machine.threads, path.matrices, *cuts, by_columns=n >= 4 * panel_columns, polls_enough=True)
+    rows = blocks.rows
     row_bytes = F32.size * smaller(round_up(n, isa.lanes), panel_columns)
     depth = even_part(k, _PANEL_BYTES // row_bytes)
-    blocks = Blocks(path.matrices, path.m, n, rows, columns, cycles, threads, row_unit=height)
     job = MatMul(
         grid=blocks.grid(_Axis, path.axes),
         a=a.start,

@@ -10,11 +10,12 @@ import numpy as np
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import Module, Type, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
+from lowp._cpu.ops.pace import Pace, is_long
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
-from lowp._cpu.sizes import CACHE_LINE, even_part, parts
-from lowp._spec.symbols import certainly, equal, is_one, smaller, where
+from lowp._cpu.sizes import CACHE_LINE, parts
+from lowp._spec.symbols import certainly, equal, is_one, smaller
 from lowp._spec.window import Window
 
 # Guesses.
@@ -91,7 +92,9 @@ def _combine(pooling: Pooling, result: Value, tap: Value) -> Value:
     return result.intrinsic("umax", tap) if pooling.result == "uint8" else result.max(tap)
 
 
-def _pool_vectors(pooling: Pooling, x: Value, out: Value, down: _Taps, across: _Taps, lanes: int, vectors: int) -> None:
+def _pool_vectors(
+    pooling: Pooling, x: Value, out: Value, down: _Taps, across: _Taps, pace: Pace, lanes: int, vectors: int
+) -> None:
     code, source, vector = x.code, _element(pooling.source) * lanes, _element(pooling.result) * lanes
     results = [code.variable(_start(pooling), vector) for _ in range(vectors)]
     line = code.variable(x)
@@ -101,12 +104,13 @@ def _pool_vectors(pooling: Pooling, x: Value, out: Value, down: _Taps, across: _
             for index, result in enumerate(results):
                 result.set(_combine(pooling, result.get(), (tap + index * source.size).load(source)))
             tap.set(tap + across.step)
+            pace.step()
         line.set(line + down.step)
     for index, result in enumerate(results):
         (out + index * vector.size).store(result.get())
 
 
-def _pool_block(pooling: Pooling, job: Pool, at: Position, lanes: int, vectors: int) -> None:
+def _pool_block(pooling: Pooling, job: Pool, at: Position, pace: Pace, lanes: int, vectors: int) -> None:
     """A last ragged vector overlaps the one before."""
     code, width, end = at.row.code, job.across.outputs, at.row + at.rows
     images = job.x.data + at.offsets["x"] + at.column * job.x.channel_stride
@@ -123,18 +127,18 @@ def _pool_block(pooling: Pooling, job: Pool, at: Position, lanes: int, vectors: 
                 with code.loop(start, stop, count * lanes) as next_channel:
                     channel = next_channel.min(at.columns - lanes)
                     places = x + channel * job.x.channel_stride, out + channel * job.out.channel_stride
-                    _pool_vectors(pooling, *places, down, across, lanes, count)
+                    _pool_vectors(pooling, *places, down, across, pace, lanes, count)
 
 
-def pool(module: Module, isa: Isa, pooling: Pooling, has_whole_vectors: bool) -> None:
+def pool(module: Module, isa: Isa, pooling: Pooling, has_whole_vectors: bool, polls: bool) -> None:
     """Narrower vectors take most of the time to compile, and few pools need them."""
     task = PoolTask.define(module)
     code, job = task.code, task.job
-    at = Position(job.grid, _Axis, task.index)
+    at, pace = Position(job.grid, _Axis, task.index), Pace(task, polls)
     widest, neighbours = isa.vector_bytes // _element(pooling.result).size, job.channels_are_contiguous != 0
     for lanes in (widest >> halvings for halvings in range(1 if has_whole_vectors else widest.bit_length())):
         with code.when(neighbours.select(at.columns, 1) >= lanes):
-            _pool_block(pooling, job, at, lanes, _VECTORS_AT_ONCE if lanes == widest else 1)
+            _pool_block(pooling, job, at, pace, lanes, _VECTORS_AT_ONCE if lanes == widest else 1)
             code.leave()
 
 
@@ -152,14 +156,8 @@ def lower(
     is_contiguous = equal(x.layout.column_stride, source.itemsize) and equal(out.layout.column_stride, result.itemsize)
     vectors = parts(channels * result.itemsize, isa.vector_bytes) if is_contiguous else channels
     pixels, taps = height * width, math.prod(map(smaller, window.size, x.layout.shape[1:3]))
-    pixel_cycles = vectors * taps + _CYCLES_PER_PIXEL
-    cycles = images * pixels * pixel_cycles
-    threads = threads_for(cycles, machine.threads)
-    shares = where(images % threads == 0, 1, threads)
-    by_channels = pixels < shares  # as in a global pool
-    rows = even_part(pixels, CYCLES_PER_TASK // pixel_cycles, 1, where(by_channels, 1, shares))
-    columns = where(by_channels, even_part(channels, channels, CACHE_LINE, shares), channels)
-    blocks = Blocks(images, pixels, channels, rows, columns, cycles, threads)
+    cycles = images * pixels * (vectors * taps + _CYCLES_PER_PIXEL)
+    blocks = split(cycles, machine.threads, images, Cut(pixels), Cut(channels, unit=CACHE_LINE))
     batch = [] if is_one(images) else [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}]
     job = Pool(
         grid=blocks.grid(_Axis, batch),
@@ -170,5 +168,6 @@ def lower(
         channels_are_contiguous=is_contiguous,
     )
     has_whole_vectors = is_contiguous and certainly(channels * result.itemsize % isa.vector_bytes == 0)
-    code = Code(pool, isa, (Pooling(kind, source.name, result.name), has_whole_vectors))
+    polls = is_long(smaller(vectors, CACHE_LINE) * taps)
+    code = Code(pool, isa, (Pooling(kind, source.name, result.name), has_whole_vectors, polls))
     return [Dispatch(code, PoolTask, job, blocks.tasks, blocks.threads, cycles)]

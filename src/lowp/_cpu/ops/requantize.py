@@ -6,7 +6,7 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import I64, Module
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Cut, Grid, Position, split
 from lowp._cpu.ops.epilogue import Block, Epilogue, EpilogueAxis, matrix
 from lowp._cpu.ops.finish import Finisher, RawSums
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
@@ -68,8 +68,8 @@ def lower(
 
     columns = even_part(n, _BLOCK_SUMS, _COLUMN_UNIT)
     cycles = path.matrices * path.m * round_up(n, _COLUMN_UNIT) // _SUMS_PER_CYCLE
-    rows = even_part(path.m, _BLOCK_SUMS // columns)
-    blocks = Blocks(path.matrices, path.m, n, rows, columns, cycles, threads_for(cycles, machine.threads))
+    cuts = Cut(path.m, _BLOCK_SUMS // columns), Cut(n, columns, _COLUMN_UNIT)
+    blocks = split(cycles, machine.threads, path.matrices, *cuts, polls_enough=True)
 
     source = RawSums(8 * dtype.itemsize, dtype.kind == "i", ready=not epilogue.wide)
     result = matrix(isa, out.start, path.row_strides["out"], out.layout.column_stride)

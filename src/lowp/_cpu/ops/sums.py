@@ -7,10 +7,10 @@ from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import I8, I32, I64, Module, Type, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
 from lowp._cpu.ops.epilogue import flip_shift, matrix
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch, Task, report_overflow
-from lowp._cpu.sizes import CACHE_LINE, even_part, parts, round_up, row_stride
+from lowp._cpu.sizes import CACHE_LINE, parts, round_up, row_stride
 from lowp._spec.checks import limits
 
 # Guesses. The copied values should stay in the level 1 cache.
@@ -84,15 +84,13 @@ def lower(isa: Isa, machine: Machine, a: Array, out: Array) -> Dispatch:
     k, dtype = a.layout.shape[-1], out.layout.dtype
     across = path.row_strides["a"] == 1 and a.layout.column_stride != 1 and path.m >= isa.lanes
     cycles = path.matrices * path.m * (k // _VALUES_PER_CYCLE + _CYCLES_PER_ROW)
-    threads = threads_for(cycles, machine.threads)
+    depth = min(max(k, 1), _MOST_DEPTH)
+    stride = row_stride(depth)
+    cut = Cut(path.m, _MOST_ROWS, CACHE_LINE) if across else Cut(path.m, min(_COPIED_BYTES // stride, _MOST_ROWS))
+    blocks = split(cycles, machine.threads, path.matrices, cut, polls_enough=True)
+    rows = blocks.rows
     if across:
-        rows = even_part(path.m, _MOST_ROWS, CACHE_LINE, threads)
         depth, stride = _COPIED_BYTES // rows, row_stride(rows)
-    else:
-        depth = min(max(k, 1), _MOST_DEPTH)
-        stride = row_stride(depth)
-        rows = even_part(path.m, min(_COPIED_BYTES // stride, _MOST_ROWS), 1, threads)
-    blocks = Blocks(path.matrices, path.m, 1, rows, 1, cycles, threads, row_unit=CACHE_LINE if across else 1)
     job = Sums(
         grid=blocks.grid(_Axis, path.axes),
         a=matrix(isa, a.start, path.row_strides["a"], a.layout.column_stride),

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import Module, Type, Value, concatenate, interleave
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
 from lowp._cpu.program import Code, Dispatch, Late, Machine, Task
-from lowp._cpu.sizes import CACHE_LINE, even_part
+from lowp._cpu.sizes import CACHE_LINE
 
 _LINE_BYTES = 16  # of a square tile; every CPU shuffles within this many quickly
 _FEW_ROWS = (2, 3, 4)  # such as the planes of an image
@@ -39,11 +39,14 @@ def transposer(module: Module, isa: Isa, element_bytes: int) -> None:
     code, job, element, side = task.code, task.job, Type("i", 8 * element_bytes), _LINE_BYTES // element_bytes
     at = Position(job.grid, _Axis, task.index)
 
+    source_corner = job.source + at.offsets["source"] + at.row * job.source_stride + at.column * element_bytes
+    target_corner = job.target + at.offsets["target"] + at.column * job.target_stride + at.row * element_bytes
+
     def source(row: Value | int, column: Value) -> Value:
-        return job.source + at.offsets["source"] + job.source_stride * row + (at.column + column) * element_bytes
+        return source_corner + job.source_stride * row + column * element_bytes
 
     def target(row: Value | int, column: Value) -> Value:
-        return job.target + at.offsets["target"] + (at.column + column) * job.target_stride + row * element_bytes
+        return target_corner + column * job.target_stride + row * element_bytes
 
     for count in _FEW_ROWS:
         with code.when((at.rows == count) & (job.target_stride == count * element_bytes) & (at.columns >= side)):
@@ -72,9 +75,8 @@ def lower(
     if not matrices * m * n:
         return []
     cycles = matrices * m * n * element_bytes // 4  # a guess
-    threads = threads_for(cycles, machine.threads)
-    columns = even_part(n, CYCLES_PER_TASK // (m * element_bytes), CACHE_LINE, threads)
-    blocks = Blocks(matrices, m, n, m, columns, cycles, threads)
+    cuts = Cut(m, unit=CACHE_LINE), Cut(n, unit=CACHE_LINE)
+    blocks = split(cycles, machine.threads, matrices, *cuts, by_columns=True)
     job = Transpose(
         grid=blocks.grid(_Axis, [dict(zip(_Axis.fields, axis, strict=True)) for axis in batch]),
         source=starts[0],

@@ -7,10 +7,10 @@ from lowp._cpu.ops.block_product.driver import BlockProduct, BlockTask, TileOfHe
 from lowp._cpu.ops.block_product.panels import Panels, tile_shape
 from lowp._cpu.ops.block_product.rounding import RUNS_AT_ONCE, RoundedRun, Rounding, RoundingTask, round_rows
 from lowp._cpu.ops.block_product.tile import block_tile, block_unpacker
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, threads_for
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Cut, split
 from lowp._cpu.ops.epilogue import matrix
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Number, Scratch, Temporary, chosen
-from lowp._cpu.sizes import even_part, parts, round_up
+from lowp._cpu.sizes import even_part, round_up
 from lowp._spec.blocks import RUN
 from lowp._spec.symbols import Symbolic, is_zero, smaller, where
 
@@ -19,7 +19,7 @@ LEAST_TILES_TO_UNPACK = 5  # fewer tiles of rows each unpack the codes for thems
 SLICE_BYTES = 24 << 10  # of a panel, which stay in the level 1 cache while tiles of rows pass
 ROWS_SHARE_OF_L2 = 2  # a task's rounded rows take at most this fraction
 MOST_TASK_ROWS = 256
-TASKS_PER_THREAD = 4  # so that a thread that starts late leaves its last ones to the others
+LEAST_SHARED_TASKS = 8  # so that a thread that starts late leaves its last ones to the others
 _CYCLES_TO_ROUND_RUN = 12
 _CYCLES_PER_STRIP_RUN, _CYCLES_TO_FETCH_STRIP_RUN = 5, 5  # for each row, and once for all rows
 
@@ -42,34 +42,37 @@ def _rounding(
 ) -> Dispatch:
     isa, (m, k), size = panels.isa, x.layout.shape, x.layout.dtype.itemsize
     row_cycles = max(panels.runs, 1) * _CYCLES_TO_ROUND_RUN
-    threads = threads_for(m * row_cycles, machine.threads)
-    task_rows = even_part(m, CYCLES_PER_TASK // row_cycles, tile_shape(isa).rows, threads)
+    blocks = split(m * row_cycles, machine.threads, 1, Cut(m, unit=tile_shape(isa).rows))
     job = Rounding(
         x=matrix(isa, x.start, x.layout.strides[0], size),
         m=rows or m,
         k=k,
-        task_rows=task_rows,
+        task_rows=blocks.rows,
         lowest=panels.lowest,
         rounded=rounded,
         row_bytes=row_bytes,
         ragged=Scratch(RUNS_AT_ONCE * RUN * size),
     )
-    code, tasks = Code(round_rows, isa, (size, panels.format.segment)), parts(m, task_rows)
-    return Dispatch(code, RoundingTask, job, tasks, smaller(threads, tasks), m * row_cycles)
+    code = Code(round_rows, isa, (size, panels.format.segment))
+    return Dispatch(code, RoundingTask, job, blocks.tasks, blocks.threads, blocks.cycles)
 
 
 def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
     (tile_rows, strips), n = tile_shape(panels.isa), panels.shape[1]
     panel_cycles = max(panels.runs, 1) * strips * (m * _CYCLES_PER_STRIP_RUN + _CYCLES_TO_FETCH_STRIP_RUN)
-    cycles = panels.count * panel_cycles
-    threads = threads_for(cycles, machine.threads)
-    wanted = where(threads == 1, 1, threads * TASKS_PER_THREAD)
     most_rows = min(machine.l2_bytes // ROWS_SHARE_OF_L2 // max(row_bytes, 1), MOST_TASK_ROWS)
-    rows = even_part(m, most_rows, tile_rows, multiple=where(panels.count < wanted, threads, 1))
-    row_blocks = parts(m, rows)
-    most_panels = smaller(CYCLES_PER_TASK * row_blocks // panel_cycles, parts(panels.count * row_blocks, wanted))
-    columns = even_part(panels.count, most_panels) * panels.columns
-    return Blocks(1, m, n, rows, columns, cycles, threads, row_unit=tile_rows)
+    rows = Cut(m, most_rows, tile_rows, least=LEAST_TILES_TO_UNPACK * tile_rows)
+    most_panels = CYCLES_PER_TASK * rows.fewest_blocks // panel_cycles
+    return split(
+        panels.count * panel_cycles,
+        machine.threads,
+        1,
+        rows,
+        Cut(n, most_panels * panels.columns, panels.columns),
+        by_columns=panels.count >= LEAST_SHARED_TASKS,
+        least_tasks=LEAST_SHARED_TASKS,
+        polls_enough=True,
+    )
 
 
 def _heights(m: int, rows: Number | None, tile_rows: int) -> set[int]:

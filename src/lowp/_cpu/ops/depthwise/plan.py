@@ -6,10 +6,9 @@ import itertools
 from typing import NamedTuple
 
 from lowp._cpu.isa.base import Isa
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, threads_for
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Cut, split
 from lowp._cpu.ops.depthwise.driver import element_bytes, tile_bundles
 from lowp._cpu.sizes import even_part, parts, round_up
-from lowp._spec.symbols import larger, smaller, where
 from lowp._spec.window import Window
 
 _RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
@@ -62,16 +61,15 @@ def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threa
 
     # The ring fits the level 1 cache, unless the pixels that neighbouring blocks share would then dominate.
     unit, cached = tile_bundles(isa) * bundle, pixels_within(_RING_BYTES // element_bytes(group))
-    most = min(max(cached, 2 * extra, unit), pixels_within(_MOST_RING_ELEMENTS))
+    steps = parts(window.size[0] * window.size[1], group)
+    pixel_steps, steps_per_cycle = channels * (steps + _STEPS_PER_STAGE), 2 * isa.lanes
+    brief = max(CYCLES_PER_TASK * steps_per_cycle // pixel_steps, unit)  # a task does a line at least
+    most = min(max(cached, 2 * extra, unit), pixels_within(_MOST_RING_ELEMENTS), brief)
     pixels = even_part(out_width, most, unit if unit <= most else 1)
 
-    steps = parts(window.size[0] * window.size[1], group)
-    line_cycles = pixels * channels * (steps + _STEPS_PER_STAGE) // (2 * isa.lanes) + _CYCLES_PER_LINE
-    columns = images * parts(out_width, pixels) * parts(n, channels)
-    cycles = columns * out_height * line_cycles
-    threads = threads_for(cycles, threads)
+    columns = parts(out_width, pixels) * parts(n, channels)
+    cycles = images * columns * out_height * (pixels * pixel_steps // steps_per_cycle + _CYCLES_PER_LINE)
     # Threads split the lines, as the layers before and after will, unless they would share too many.
-    shares = parts(threads, larger(where(out_height >= threads * ring_lines, images, columns), 1))
-    lines = even_part(out_height, CYCLES_PER_TASK // line_cycles, 1, shares)
-    tasks = columns * parts(out_height, lines)
-    return Plan(lines, pixels, channels, tasks, larger(1, smaller(threads, tasks)), cycles)
+    cuts = Cut(out_height, least=ring_lines), Cut(columns, most=1)
+    blocks = split(cycles, threads, images, *cuts, by_columns=out_height < 2 * ring_lines)
+    return Plan(blocks.rows, pixels, channels, blocks.tasks, blocks.threads, cycles)

@@ -7,11 +7,10 @@ from lowp._cpu.kernels.copy import Copy, Matrix, Runs, copier
 from lowp._cpu.layout import Walk
 from lowp._cpu.llvm.ir import I8, I32, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Blocks, Grid, Position, threads_for
+from lowp._cpu.ops.blocks import Cut, Grid, Position, split
 from lowp._cpu.ops.epilogue import Block, Epilogue, EpilogueAxis, Terms, flip_shift, matrix
 from lowp._cpu.ops.stage import StageCode, StageKind
 from lowp._cpu.program import Array, Code, Dispatch, Late, Machine, Scratch, Task
-from lowp._cpu.sizes import even_part
 
 # Tuned on Zen 5.
 _LEAST_MATRICES, _MOST_PRODUCTS, _MOST_VALUES = 16, 1024, 512
@@ -120,10 +119,8 @@ def suits(path: Walk, a: Array, k: int, n: int, epilogue: Epilogue) -> bool:
 def lower(isa: Isa, machine: Machine, path: Walk, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Dispatch:
     (inner, *outer), m, (k, n) = path.axes, path.m, b.layout.shape[-2:]
     each = m * k * n // _PRODUCTS_PER_CYCLE + (m + n) * k // _VALUES_PER_CYCLE + 2 * m * n
-    threads = threads_for(path.matrices * each, machine.threads)
-    count = even_part(inner["length"], CYCLES_PER_TASK // each, isa.vector_bytes, threads)
     batches = path.matrices // inner["length"]
-    blocks = Blocks(batches, inner["length"], 1, count, 1, path.matrices * each, threads, isa.vector_bytes)
+    blocks = split(path.matrices * each, machine.threads, batches, Cut(inner["length"], unit=isa.vector_bytes))
     a_axes, a_shift = [(m, path.row_strides["a"]), (k, a.layout.column_stride)], flip_shift(a.layout.dtype, True)
     b_axes = [(k, b.layout.strides[-2]), (n, b.layout.column_stride)]
     job = SmallProducts(

@@ -8,6 +8,7 @@ from lowp._cpu.isa.base import Isa, look_up_each
 from lowp._cpu.llvm.ir import BOOL, F32, I8, I64, PTR, Module, Operand, Type, Value, Variable
 from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record
 from lowp._cpu.ops.blocks import Axis, Grid, Position
+from lowp._cpu.ops.pace import Pace
 from lowp._cpu.ops.rows.columns import Columns
 from lowp._cpu.ops.rows.expression import LANES, NEXT, REDUCTIONS, SAME, STRIDED, Expression, Passes
 from lowp._cpu.ops.rows.primitives import Primitives, element, neutral
@@ -62,10 +63,11 @@ def _repeated(vector: Value, lanes: int) -> Value:
 class _Kernel:
     """A value that is the same in all columns is held in every lane of one vector."""
 
-    def __init__(self, task: RowsTask, isa: Isa, expression: Expression) -> None:
+    def __init__(self, task: RowsTask, isa: Isa, expression: Expression, polls: bool) -> None:
         self.code, self.isa, self.expression, job = task.code, isa, expression, task.job
         self.nodes, self.passes, self.width = expression.nodes, Passes(expression), widest(isa, expression)
         self.at, self.constants = Position(job.grid, Axis, task.index), job.constants
+        self.pace = Pace(task, polls)
         count = len(expression.operands)
 
         def word(axis: Operand, index: int) -> Value:
@@ -171,6 +173,7 @@ class _Kernel:
 
     def _stream(self, turn: int, row: Value, columns: Columns) -> dict[int, Value]:
         """One step of a pass. It gives the elements for each of its reductions."""
+        self.pace.step()
         known: dict[int, Value] = {}
         for index, node in enumerate(self.nodes):
             if self.passes.streams[index] and self.passes.turn[index] == turn and node.inputs:
@@ -272,5 +275,5 @@ class _Kernel:
                     self._pass_along(turn, row)
 
 
-def row_kernel(module: Module, isa: Isa, expression: Expression) -> None:
-    _Kernel(RowsTask.define(module), isa, expression).write()
+def row_kernel(module: Module, isa: Isa, expression: Expression, polls: bool) -> None:
+    _Kernel(RowsTask.define(module), isa, expression, polls).write()

@@ -9,16 +9,17 @@ import numpy as np
 
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import F32
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Grid, threads_for
+from lowp._cpu.ops.blocks import UNCUT, Cut, Grid, split
+from lowp._cpu.ops.pace import is_long
 from lowp._cpu.ops.rows import driver
 from lowp._cpu.ops.rows.expression import LANES, STRIDED, Expression, Passes
 from lowp._cpu.program import Code, Dispatch, Late, Machine, Scratch
-from lowp._cpu.sizes import parts, round_up
+from lowp._cpu.sizes import round_up
 from lowp._spec.symbols import is_zero, larger, smaller, where
 
 # Guesses
 _CYCLES_PER_PASS, _CYCLES_PER_MATRIX = 20, 50
-_TASKS_PER_THREAD = 2
+_LEAST_SHARED_TASKS = 4
 
 
 class RowKernel:
@@ -26,7 +27,7 @@ class RowKernel:
 
     def __init__(self, isa: Isa, expression: Expression) -> None:
         passes, nodes = Passes(expression), expression.nodes
-        self._code = Code(driver.row_kernel, isa, (expression,))
+        self._codes = {polls: Code(driver.row_kernel, isa, (expression, polls)) for polls in (False, True)}
         self._across, self._reduces, self._passes = expression.across, expression.reduces, passes.count
         self._width = driver.widest(isa, expression)
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
@@ -47,18 +48,20 @@ class RowKernel:
             return []
         row_cycles = n * self._cycles + self._passes * _CYCLES_PER_PASS * self._elements_at_once
         cycles = matrices * (m * row_cycles // self._elements_at_once + _CYCLES_PER_MATRIX)
-        threads = threads_for(cycles, machine.threads)
-        wanted = larger(where(threads > 1, _TASKS_PER_THREAD * threads, 1), parts(cycles, CYCLES_PER_TASK))
-        blocks = parts(wanted, larger(matrices, 1))
-        row_blocks = larger(smaller(blocks, m), 1) if splits_rows else 1
-        columns = larger(round_up(parts(n, parts(blocks, row_blocks)), self._width) if splits_columns else n, 1)
+        rows = Cut(larger(m, 1)) if splits_rows else UNCUT
+        columns = Cut(larger(n, 1), unit=self._width) if splits_columns else UNCUT
+        blocks = split(
+            cycles, machine.threads, matrices, rows, columns, by_columns=self._across, least_tasks=_LEAST_SHARED_TASKS
+        )
+        uncut_elements = m * self._width if self._across else n if self._reduces else 0
+        code = self._codes[is_long(uncut_elements * self._cycles // self._elements_at_once)]
         grid = Grid(
             m=larger(m, 1),  # a reduction of no rows still has results
             n=n,
-            row_blocks=row_blocks,
+            row_blocks=blocks.row_blocks,
             row_unit=1,
-            column_blocks=(column_blocks := larger(parts(n, columns), 1)),
-            block_columns=columns,
+            column_blocks=blocks.column_blocks,
+            block_columns=blocks.columns if splits_columns else larger(n, 1),
             columns_outer=False,
             axes=None,
             axis_count=0,
@@ -72,5 +75,5 @@ class RowKernel:
             axis_count=len(axes),
             constants=constants,
         )
-        tasks = where(pieces, matrices * row_blocks * column_blocks, 0)
-        return [Dispatch(self._code, driver.RowsTask, job, tasks, larger(smaller(threads, tasks), 1), cycles)]
+        tasks = where(pieces, blocks.tasks, 0)
+        return [Dispatch(code, driver.RowsTask, job, tasks, larger(smaller(blocks.threads, tasks), 1), cycles)]

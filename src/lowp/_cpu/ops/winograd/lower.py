@@ -9,7 +9,7 @@ import numpy as np
 from lowp._cpu.kernels.registers import RegisterTile
 from lowp._cpu.llvm.ir import I16, I32
 from lowp._cpu.llvm.records import WORD
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Held, threads_for
+from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Cut, Held, sharing_of_two, split
 from lowp._cpu.ops.columnwise import PackedColumnwise
 from lowp._cpu.ops.epilogue import matrix
 from lowp._cpu.ops.product.plan import MAX_SLICE_DEPTH
@@ -20,7 +20,6 @@ from lowp._cpu.ops.winograd.transforms import OUTPUT_SIDE, POSITIONS
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch
 from lowp._cpu.sizes import CACHE_LINE, even_part, parts, round_up
 from lowp._spec.checks import INT16, INT32
-from lowp._spec.symbols import where
 from lowp._spec.window import Window
 
 MOST_PACKED_BYTES = 32 << 20
@@ -106,16 +105,17 @@ def prove(form: Form, centred: np.ndarray, padding: int) -> Form | None:
 
 def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], bytes_per_patch: int) -> Blocks:
     micro, patches, cycles = form.micro, patch_count(out_shape), form.cycles(out_shape)
-    threads = threads_for(cycles, machine.threads)
+    sharing = sharing_of_two(cycles, machine.threads)
     cached = machine.l2_bytes // _BLOCK_SHARE_OF_L2 // bytes_per_patch
     most = min(max(cached, _LEAST_BLOCK_PATCHES), _MOST_BLOCK_PATCHES)
     # Every block reads all of its columns' weights, so threads split the columns rather than make blocks small.
     panels = parts(form.n, micro.tile_columns)
-    by_columns = (patches < threads * _LEAST_BLOCK_PATCHES * 2) & ((panels % threads == 0) | (panels > 4 * threads))
-    rows = even_part(patches, most, _PATCH_UNIT, where(by_columns, 1, threads))
-    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (rows * POSITIONS * form.channels)
-    columns = even_part(form.n, most_columns, micro.tile_columns, where(by_columns, threads, 1))
-    return Blocks(1, patches, form.n, rows, columns, cycles, threads, _PATCH_UNIT, columns_outer=by_columns)
+    by_columns = (patches < sharing * _LEAST_BLOCK_PATCHES * 2) & ((panels % sharing == 0) | (panels > 4 * sharing))
+    column_products = even_part(patches, most, _PATCH_UNIT) * POSITIONS * form.channels
+    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // column_products
+    cuts = Cut(patches, most, _PATCH_UNIT, _LEAST_BLOCK_PATCHES), Cut(form.n, most_columns, micro.tile_columns)
+    blocks = split(cycles, machine.threads, 1, *cuts, by_columns=by_columns, polls_enough=True)
+    return blocks._replace(columns_outer=by_columns)
 
 
 def _odd_lines(nbytes: int) -> int:
