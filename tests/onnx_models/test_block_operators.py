@@ -91,3 +91,35 @@ def test_blocked_dequantize_linear(kind, transposed):
     w = np.float32(codes - zero[blocks]) * scale[blocks]
     np.testing.assert_allclose(run_natively(model, x), x.T.astype(float) @ w, atol=1e-3)
     np.testing.assert_array_equal(Session(model).run(["w"], {"x": x})[0], w.T if transposed else w)
+
+
+def bnb4(rng, x, quant_type, block_size, **attributes):
+    constants = {
+        "b": building.codes(rng, N * K // 2, np.uint8),
+        "absmax": building.scales(rng, -(-N * K // block_size)).astype(x.dtype),
+    }
+    sizes = {"K": K, "N": N, "block_size": block_size, "quant_type": quant_type} | attributes
+    return building.one_node("MatMulBnb4", {"x": x}, constants, domain=building.MICROSOFT, **sizes)
+
+
+@pytest.mark.parametrize("quant_type", [0, 1], ids=["FP4", "NF4"])
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_each_weight_of_matmul_bnb4_is_near_onnxruntimes(kernel, quant_type, block_size):
+    x = 127 * np.eye(K, dtype=np.float32)
+    model = bnb4(np.random.default_rng(block_size), x, quant_type, block_size)
+    largest = 127 * 0.04
+    np.testing.assert_allclose(run_natively(model, x), building.on_runtime(model, {"x": x}), atol=0.004 * largest)
+
+
+@pytest.mark.filterwarnings("ignore:nothing in this model runs on lowp")
+@pytest.mark.parametrize("quant_type", [0, 1], ids=["FP4", "NF4"])
+def test_matmul_bnb4_that_has_no_blocks_along_its_depth_runs_in_floats(quant_type):
+    eye = np.eye(70, dtype=np.float32)
+    model = bnb4(np.random.default_rng(0), eye, quant_type, 64, K=70, N=8)
+    w, session = building.on_runtime(model, {"x": eye}), Session(model)
+    np.testing.assert_allclose(session.run(None, {"x": eye})[0], w, rtol=1e-6)
+    assert session.lowp_nodes == []
+    # onnxruntime's CPU kernel ignores transB, so it is no oracle for the product the other way round.
+    eye = np.eye(8, dtype=np.float32)
+    model = bnb4(np.random.default_rng(0), eye, quant_type, 64, K=70, N=8, transB=0)
+    np.testing.assert_allclose(building.on_lowp(model, {"x": eye}), w.T, rtol=1e-6)

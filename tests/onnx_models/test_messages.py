@@ -1,13 +1,17 @@
 """What a session says of a model that does not suit it, and how it shows text from the file."""
 
+import itertools
 import traceback
+import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_models.building import MICROSOFT, model, node
+from onnx_models.building import MICROSOFT, graph, model, node
 
-from lowp.onnx import Session
+from lowp._graph import runner
+from lowp.onnx import Session, _program
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing in this model runs on lowp")
 
@@ -86,3 +90,65 @@ def test_only_a_float_model_is_told_to_quantize(nodes, cause):
     with pytest.warns(UserWarning, match=cause) as caught:
         Session(model(nodes, FEEDS, constants))
     assert "quantize_static" not in str(caught[0].message)
+
+
+def test_all_that_cannot_run_is_named_at_load():
+    branch = graph([node("Deep", "x", "inner", domain=MICROSOFT)], {}, outputs="inner")
+    nodes = [
+        *(node("Layer", "x", f"layer{number}", domain=MICROSOFT) for number in range(7)),
+        node("If", "flag", "chosen", then_branch=branch, else_branch=branch),
+        node("MatMulNBits", "x codes s", "three", domain=MICROSOFT, K=3, N=1, bits=3, block_size=32),
+        node("MatMulBnb4", "x codes s", "bnb", domain=MICROSOFT, K=3, N=1, quant_type=2, block_size=32),
+        node("ConvInteger", "codes codes", "volume"),
+        node("BiasGelu", "double double", "y", domain=MICROSOFT),
+    ]
+    constants = {"flag": True, "codes": np.ones((1,) * 5, np.uint8), "s": np.float32([1]), "double": np.ones(3)}
+    for _ in range(2):  # the cache keeps nothing of it
+        with pytest.raises(NotImplementedError) as caught:
+            Session(model(nodes, FEEDS, constants))
+        layers, *others = str(caught.value).split("\n")
+        assert layers.startswith("nodes 'layer0', 'layer1', 'layer2', 'layer3', 'layer4' and 2 more (com.microsoft.La")
+        assert [line.split("'")[1] for line in others] == ["inner", "three", "bnb", "volume", "y"]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A plan takes one second, and a node in NumPy twice what the test sets."""
+    clock = SimpleNamespace(in_numpy=0)
+    ticks = itertools.count()
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=ticks.__next__))
+    clock.perf_counter, clock.thread_time = lambda: next(ticks) * clock.in_numpy, lambda: next(ticks) * clock.in_numpy
+    monkeypatch.setattr(_program, "time", clock)
+    return clock
+
+
+def warnings_of_runs(session):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        session.explain(FEEDS)
+        for _ in range(3):
+            session.run(None, FEEDS)
+    return caught
+
+
+IN_NUMPY = [node("Neg", "x", "a"), node("Asinh", "a", "b"), node("Asinh", "b", "c"), node("Hardmax", "c", "y")]
+
+
+def test_one_warning_names_the_nodes_if_numpy_takes_most_of_the_time(clock):
+    clock.in_numpy = 1.5
+    (warning,) = warnings_of_runs(Session(model(IN_NUMPY, FEEDS)))
+    assert "NumPy takes 90%" in str(warning.message)
+    assert "60% in nodes 'b', 'c' (Asinh); 30% in node 'y' (Hardmax)" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_a_little_numpy_gives_no_warning(clock):
+    clock.in_numpy = 0.125
+    assert warnings_of_runs(Session(model(IN_NUMPY, FEEDS))) == []
+
+
+@pytest.mark.parametrize(("kind", "count"), [("Neg", 0), ("Asinh", 1)])
+def test_a_branch_counts_as_what_it_holds(clock, kind, count):
+    clock.in_numpy, branch = 100, graph([node(kind, "x", "inner")], {}, outputs="inner")
+    proto = model([node("If", "flag", "y", then_branch=branch, else_branch=branch)], FEEDS, {"flag": True})
+    assert ["node 'inner'" in str(warning.message) for warning in warnings_of_runs(Session(proto))] == [True] * count

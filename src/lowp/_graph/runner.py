@@ -164,6 +164,9 @@ class Runner:
             fresh.discard(name)
         return results
 
+    def count_native(self, seconds: float) -> None:
+        """For a subclass that wants the time of each plan."""
+
     def segment(self, task: Hashable, arrays: Arrays) -> tuple[Segment, list[Any]]:
         """One that holds for these arrays, and its arguments."""
         segments = self._stop(task).segments
@@ -230,7 +233,9 @@ class Runner:
                 return False
             leg.bound = bound
         if not route.state:
-            return _run_plan(bound, route, arrays, arrays)
+            start, has_run = time.perf_counter(), _run_plan(bound, route, arrays, arrays)
+            self.count_native(time.perf_counter() - start)
+            return has_run
         with _turn(self._turns):
             given = self._with_state(route, arrays)
             for name, first in route.state.items():

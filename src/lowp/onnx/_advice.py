@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx
 
+from lowp._spec.checks import printable
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import Node, standard_domain, walk
 from lowp.onnx._translate import TRANSLATORS
 
 _LAYERS = ("Attention", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul")
-_MARKS_OF_A_QUANTIZER = ("Quantize", "QLinear", "QOrdered", "QMoE", "Bnb4", "FpQ4")
+_MARKS_OF_A_QUANTIZER = ("Quantize", "QLinear", "QOrdered", "QMoE", "FpQ4")
+_MOST_NAMES = 5
 
 
-def why_no_integer_layer(graph: Graph) -> str:
+def listed(nodes: Sequence[Node]) -> str:
+    """Nodes of one kind."""
+    if len(nodes) == 1:
+        return str(nodes[0])
+    names = ", ".join(repr(node.name) for node in nodes[:_MOST_NAMES])
+    others = f" and {len(nodes) - _MOST_NAMES} more" if len(nodes) > _MOST_NAMES else ""
+    return printable(f"nodes {names}{others} ({nodes[0].kind})")
+
+
+def why_no_integer_layer(graph: Graph, can_round: bool) -> str:
+    """`can_round` is whether `bits` would apply to any of it."""
     op_types = {proto.op_type for proto in walk(node.proto for node in graph.nodes)}
     if op_types.isdisjoint(_LAYERS):
         return "it has no product or convolution"
     if "QuantizeLinear" in op_types:
         return (
             "it is quantized in a form that runs in floats; use a copy with 8-bit activations and weights, "
-            "float32 scales, and one scale for each activation"
+            "float32 or float16 scales, and one scale for each activation"
         )
     if "DequantizeLinear" in op_types:
         return "only its weights are quantized; use a copy whose activations are quantized too"
+    by_bits = "pass bits=8 to quantize its products' weights, or " if can_round else ""
     return (
-        "no product or convolution in it has two 8-bit operands; use an int8 copy of it, or make one with "
+        f"no product or convolution in it has two 8-bit operands; {by_bits}use an int8 copy of it, or make one with "
         "quantize_static or quantize_dynamic from onnxruntime.quantization"
     )
 

@@ -20,7 +20,7 @@ from lowp.onnx._windows import kept_parts, plane, window_axes
 
 _X, _W, _Y = ((role, f"{role}_scale", f"{role}_zero_point") for role in ("input", "weights", "output"))
 _QDQ = ("input", "weights", "bias")
-_WITHOUT_A_FORM = ("DynamicQuantizeMatMul", "FusedGemm", "MatMulNBits", "QAttention")
+_WITHOUT_A_FORM = ("Attention", "MatMulBnb4", "DynamicQuantizeMatMul", "FusedGemm", "MatMulNBits", "QAttention")
 ROLES: dict[str, tuple[str, ...]] = {  # of each operator's inputs
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul", "FusedMatMul", "FusedGemm"), _QDQ),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (_X[0], _W[0], _X[2], _W[2])),
@@ -28,6 +28,8 @@ ROLES: dict[str, tuple[str, ...]] = {  # of each operator's inputs
     "QGemm": (*_X, *_W, "bias", *_Y[1:]),
     "MatMulIntegerToFloat": (_X[0], _W[0], _X[1], _W[1], _X[2], _W[2], "float_bias"),
     "DynamicQuantizeMatMul": (_X[0], *_W, "float_bias"),
+    "Attention": (_X[0], _W[0], "float_bias", "mask", "past", "attention_bias"),
+    "MatMulBnb4": (_X[0], _W[0], "scales"),
     "MatMulNBits": (_X[0], _W[0], "scales", "zero_points", "groups", "float_bias"),
     "QAttention": (_X[0], _W[0], "float_bias", _X[1], _W[1], "mask", _X[2], _W[2], "past"),
 }

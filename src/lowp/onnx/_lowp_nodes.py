@@ -12,6 +12,7 @@ from lowp._spec.checks import EIGHT_BIT
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import unwrapped
 from lowp.onnx._node import Node
+from lowp.onnx._translate.bitsandbytes import MATMUL_BNB4, runs_in_blocks
 from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
 from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, has_integer_form, weight_axis
@@ -39,6 +40,8 @@ class LayerFinder:
                 self._with_one_scale.update(node.outputs)
 
     def runs_on_lowp(self, node: Node) -> bool:
+        if node.kind == MATMUL_BNB4:
+            return runs_in_blocks(node)
         if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
             return node.kind in _INTEGER_LAYERS
         if are_block_weights(node, self._constants.get(node.input(1))):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from lowp._cache import Cache
 from lowp._cpu import Team
-from lowp._graph.runner import MAX_REQUESTS, Arrays, Request, Runner, Segment
+from lowp._graph.runner import MAX_REQUESTS, Arrays, Request, Segment
 from lowp._graph.session import require
 from lowp._graph.tensor import Source, folding_allowance
+from lowp.onnx._advice import why_unsupported
 from lowp.onnx._crossing import Form
 from lowp.onnx._graph import Graph, needed_by
 from lowp.onnx._lowp_nodes import LayerFinder
@@ -22,17 +24,31 @@ from lowp.onnx._node import Node, outer_names
 from lowp.onnx._numpy.control import CONTROL
 from lowp.onnx._numpy.evaluator import Operator
 from lowp.onnx._numpy.operators import numpy_operator
+from lowp.onnx._numpy_share import TalliedRunner, Tally
 from lowp.onnx._patterns import simplified
+from lowp.onnx._quantizing import rounded_weights
+from lowp.onnx._refusals import Refusal, why_not_this_form
 from lowp.onnx._tracing import Task, Tracer, Work, fold
 from lowp.onnx._translate import TRANSLATORS
+from lowp.onnx._translate.rounded import Rounded
 from lowp.onnx._translate.values import Scope
 
 
-class Program:
-    """It is the `Format` of an ONNX graph. The bodies of its control nodes run on `team`."""
+class Settings(NamedTuple):
+    """What a session's main graph shares with the bodies of its control nodes."""
 
-    def __init__(self, graph: Graph, team: Team | None = None) -> None:
-        self.graph, self._team = graph, team
+    team: Team | None
+    bits: int | None
+    tally: Tally
+
+
+class Program:
+    """It is the `Format` of an ONNX graph, unless it has `refusals`."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self.graph, self._settings = graph, settings
+        self.refusals: list[Refusal] = []  # with those of its bodies
+        self._rounded: dict[Node, Rounded] = {}
         self.nodes = [simplified(graph, node) for node in graph.ordered_nodes]
         self._constants: dict[str, Any] = dict(graph.constants)
         self._stored_bytes = sum(array.nbytes for array in graph.constants.values())
@@ -43,11 +59,24 @@ class Program:
         with Scope().entered(), folding_allowance(self._stored_bytes):
             for node in self.nodes:
                 self._load(node, node in needed)
+        if settings.bits:
+            self._rounded = rounded_weights(graph, self._constants, settings.bits)
+
+    @property
+    def could_round(self) -> bool:
+        """Whether `bits` would apply to any of it."""
+        in_bodies = (body.program.could_round for bodies in self._bodies.values() for body in bodies.values())
+        return bool(rounded_weights(self.graph, self._constants, 8)) or any(in_bodies)
+
+    def with_rounded_weights(self, node: Node, inputs: list[Any]) -> list[Any]:
+        """Weights that a feed overrides are used as they are."""
+        rounded = self._rounded.get(node)
+        return [inputs[0], rounded, *inputs[2:]] if rounded and inputs[1] is rounded.floats else inputs
 
     def lowp_nodes(self) -> Iterator[str]:
         finder = LayerFinder(self.graph, self._constants)
         for node in self.graph.nodes:
-            if finder.runs_on_lowp(node):
+            if node in self._rounded or finder.runs_on_lowp(node):
                 yield node.name
             for body in self._bodies.get(node, {}).values():
                 yield from body.program.lowp_nodes()
@@ -65,7 +94,14 @@ class Program:
 
     def run_in_numpy(self, number: int, arrays: Arrays) -> Arrays:
         node = self.nodes[number]
-        return self.evaluate(node, [arrays[name] if name else None for name in node.inputs])
+        with node.blamed():
+            self._operator(node)  # before the clock starts, since it may import much
+        start, busy = time.perf_counter(), time.thread_time()
+        results = self.evaluate(node, [arrays[name] if name else None for name in node.inputs])
+        if node.kind not in CONTROL:  # whose bodies count their own time
+            # The first clock runs on while other processes do, and the second is coarse on Windows.
+            self._settings.tally.add(node, min(time.perf_counter() - start, time.thread_time() - busy))
+        return results
 
     def source(self, number: int) -> Source:
         return self.nodes[number].source
@@ -79,17 +115,26 @@ class Program:
     def _load(self, node: Node, is_needed: bool) -> None:
         if node.kind in CONTROL:
             self._bodies[node] = {name: self._body(node, proto) for name, proto in node.subgraphs.items()}
-        elif node.kind not in TRANSLATORS:
-            self._operator(node)  # refuses an unknown one now
+            self.refusals += [refusal for body in self._bodies[node].values() for refusal in body.program.refusals]
+        if reason := self._why_refused(node):
+            self.refusals.append(Refusal(node, reason))
         # A loop may never end, so it waits for a run.
-        if is_needed and node.kind != "Loop" and all(name in self._constants for name in node.inputs if name):
+        elif is_needed and node.kind != "Loop" and all(name in self._constants for name in node.inputs if name):
             with suppress(Exception):  # it comes again in a run that needs this node
                 self._constants.update(fold(self, node, [self._constants.get(name) for name in node.inputs]))
+
+    def _why_refused(self, node: Node) -> str | None:
+        if node.kind not in TRANSLATORS:
+            try:
+                self._operator(node)
+            except NotImplementedError:
+                return why_unsupported(node)
+        return why_not_this_form(self.graph, self._constants, node)
 
     def _body(self, node: Node, proto: onnx.GraphProto) -> _Body:
         outer = {name: self._constants.get(name) for name in outer_names(proto, node.opsets)}
         constants = {name: value for name, value in outer.items() if isinstance(value, np.ndarray)}
-        return _Body(Program(Graph(proto, node.opsets, constants, outer), self._team), self._team)
+        return _Body(Program(Graph(proto, node.opsets, constants, outer), self._settings), self._settings)
 
     def _operator(self, node: Node) -> Operator:
         if node not in self._operators:
@@ -119,8 +164,8 @@ class Program:
 class _Body:
     """A subgraph of a control node."""
 
-    def __init__(self, program: Program, team: Team | None) -> None:
-        self.program, self._runner = program, Runner(program, team=team)
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self.program, self._runner = program, TalliedRunner(settings.tally, program, None, settings.team)
         self._wanted = tuple(port.name for port in program.graph.outputs)
 
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from lowp._graph.model import Model
+from lowp._graph.operators.dense import with_siblings_joined
 from lowp._graph.runner import Route, Segment
 from lowp._graph.tensor import Tensor
 from lowp.onnx._crossing import Crossing, Form
@@ -29,6 +30,8 @@ class Program(Protocol):
 
     graph: Graph
     nodes: list[Node]
+
+    def with_rounded_weights(self, node: Node, inputs: list[Any]) -> list[Any]: ...
 
     def evaluate(self, node: Node, inputs: list[Any]) -> dict[str, Any]: ...
 
@@ -54,7 +57,7 @@ class Task(NamedTuple):
 def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
     """The outputs of a node whose inputs are all constant. NoGraphForm means that it must wait for a run."""
     try:
-        return _translated(program.graph, node, inputs)
+        return _translated(program, node, inputs)
     except NoGraphForm:
         arrays = [_simplest(value.tensor) if isinstance(value, Deferred) else value for value in inputs]
         if node.is_random or any(isinstance(value, Tensor) for value in arrays):  # which was too large to fold
@@ -62,13 +65,13 @@ def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
         return program.evaluate(node, arrays)
 
 
-def _translated(graph: Graph, node: Node, inputs: list[Any]) -> dict[str, Any]:
+def _translated(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
     if node.kind not in TRANSLATORS or not all(isinstance(x, np.ndarray | Tensor | Deferred | None) for x in inputs):
         raise NoGraphForm
-    outputs: dict[str, Any] = translate(node, widened_inputs(node, inputs))
+    outputs: dict[str, Any] = translate(node, widened_inputs(node, program.with_rounded_weights(node, inputs)))
     for name, value in outputs.items():
         # Only a sole reader may take in the work of a layer, or it would be done twice.
-        if isinstance(value, Deferred) and not isinstance(value, Light) and graph.readers[name] != 1:
+        if isinstance(value, Deferred) and not isinstance(value, Light) and program.graph.readers[name] != 1:
             with node.blamed():
                 outputs[name] = _simplest(value.tensor)
     return narrowed_outputs(node, inputs, outputs)
@@ -122,7 +125,7 @@ class Tracer:
             return fold(self._program, node, list(map(self._value, node.inputs)))
         if node.kind not in TRANSLATORS:
             raise NoGraphForm
-        return _translated(self._program.graph, node, list(map(self._value, node.inputs)))
+        return _translated(self._program, node, list(map(self._value, node.inputs)))
 
     def _is_constant(self, name: str) -> bool:
         if name in self._values:
@@ -179,5 +182,5 @@ class Tracer:
             waiting=tuple(self._waiting),
             kept=tuple(dict.fromkeys(kept)) if rest else (),
         )
-        outputs = with_channels_last(list(crossing.outputs.values()))
+        outputs = with_channels_last(with_siblings_joined(list(crossing.outputs.values())))
         return Segment(route, Model(list(crossing.inputs.values()), outputs, self._scope.trace, crossing.symbols()))

@@ -30,11 +30,6 @@ def _loop(node: Node, bodies: Mapping[str, Body], limit: Any, condition: Any = N
 
 
 def _scan(node: Node, bodies: Mapping[str, Body], *inputs: Any) -> list[Any]:
-    if node.opset < 9:
-        raise NotImplementedError(
-            f"Scan needs opset 9 or later, not {node.opset}; "
-            "bring the file to a later one with onnx.version_converter.convert_version"
-        )
     carried = len(inputs) - node.attribute("num_scan_inputs")
 
     def options(side: str, arrays: Sequence[np.ndarray]) -> Any:

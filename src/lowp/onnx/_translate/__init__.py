@@ -3,6 +3,7 @@
 from lowp.onnx._translate import (
     attention,
     bert,
+    bitsandbytes,
     block_tables,
     blocks,
     codes,
@@ -27,6 +28,7 @@ FAMILIES = (
     grouped_attention,
     rotary,
     bert,
+    bitsandbytes,
     blocks,
     codes,
     elementwise,

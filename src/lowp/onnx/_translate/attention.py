@@ -24,6 +24,7 @@ from lowp.onnx._translate.heads import (
     split,
 )
 from lowp.onnx._translate.products import matmul_integer_to_float
+from lowp.onnx._translate.rounded import Rounded
 from lowp.onnx._translate.table import padded, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, real, shared, tensor
 
@@ -124,7 +125,8 @@ def _self_attention(node: Node, merged: Tensor, mask: Value | None, past: Value 
 @translates("com.microsoft.Attention")
 def projected_attention(node: Node, *inputs: Any) -> Any:
     x, weights, bias, mask, past, attention_bias = padded(inputs, 6)
-    return _self_attention(node, biased(build.matmul(real(x), real(weights)), bias), mask, past, attention_bias)
+    merged = weights.product(real(x)) if isinstance(weights, Rounded) else build.matmul(real(x), real(weights))
+    return _self_attention(node, biased(merged, bias), mask, past, attention_bias)
 
 
 @translates("com.microsoft.QAttention")

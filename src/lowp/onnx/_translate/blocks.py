@@ -83,17 +83,26 @@ def _unpacked(name: str, packed: np.ndarray, bits: int, n: int, count: int) -> n
     return fields.reshape(n, row_bytes * 8 // bits)[:, :count].T
 
 
+def why_not_n_bits(node: Node, groups: Any) -> str | None:
+    k, bits, block_size = node.attribute("K"), node.attribute("bits", 4), node.attribute("block_size")
+    if bits not in (2, 4, 8) or not block_size or block_size % HALF_RUN or node.attribute("weight_prepacked"):
+        return (
+            f"MatMulNBits needs 2, 4 or 8 bits and a block_size that 16 divides, not {bits} and {block_size}, "
+            "and weights that are not prepacked; use a copy of the model that is quantized so"
+        )
+    if isinstance(groups, np.ndarray) and not np.array_equal(np.sort(groups[:k]), np.arange(k) // block_size):
+        return f"g_idx must put {block_size} rows in each group; use a copy of the model quantized without act-order"
+    return None
+
+
 def read_n_bits(
     node: Node, b: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None, groups: np.ndarray | None
 ) -> tuple[BlockArrays, np.ndarray | None]:
     """MatMulNBits' weights, and with `g_idx` the order in which they take x's values."""
     k, n = node.attribute("K"), node.attribute("N")
     bits, block_size = node.attribute("bits", 4), node.attribute("block_size")
-    if bits not in (2, 4, 8) or not block_size or block_size % HALF_RUN or node.attribute("weight_prepacked"):
-        raise NotImplementedError(
-            f"MatMulNBits needs 2, 4 or 8 bits and a block_size that 16 divides, not {bits} and {block_size}, "
-            "and weights that are not prepacked; use a copy of the model that is quantized so"
-        )
+    if reason := why_not_n_bits(node, groups):
+        raise NotImplementedError(reason)
     blocks = -(-k // block_size)
     if scales.size != n * blocks:
         raise ValueError(f"scales must have {n * blocks} values, one for each block, not {scales.size}")
@@ -108,10 +117,6 @@ def read_n_bits(
     order = None
     if groups is not None:
         order = np.argsort(groups[:k], kind="stable")
-        if not np.array_equal(groups[order], np.arange(k) // block_size):
-            raise NotImplementedError(
-                f"g_idx must put {block_size} rows in each group; use a copy of the model quantized without act-order"
-            )
         codes = codes[order]
     return Blocked(codes, scale, zero_point, 0, block_size).arrays(), order
 

@@ -18,6 +18,7 @@ from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import SumOfCodes, has_one_scale, is_single
 from lowp.onnx._translate.float_convolutions import Convolved
 from lowp.onnx._translate.layers import Scaled, Sums
+from lowp.onnx._translate.rounded import Linear
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import (
     NoGraphForm,
@@ -103,10 +104,10 @@ def binary(node: Node, a: Value, b: Value) -> Value:
     return _absorbed(kind, a, b) or _absorbed(kind, b, a) or _binary(kind, a, b)
 
 
-def _absorbed(kind: str, x: Any, other: Any) -> Scaled | SumOfCodes | None:
+def _absorbed(kind: str, x: Any, other: Any) -> Linear | Scaled | SumOfCodes | None:
     if kind == "Mul" and isinstance(x, Sums):
         return x.times(other)
-    if kind == "Add" and isinstance(x, Scaled):
+    if kind == "Add" and isinstance(x, Linear | Scaled):
         return x.plus(other)
     return SumOfCodes(x, other) if kind == "Add" and has_one_scale(x) and has_one_scale(other) else None
 

@@ -22,6 +22,7 @@ from lowp.onnx._translate.codes import Dequantized, has_one_scale, is_single, pe
 from lowp.onnx._translate.float_convolutions import convolved
 from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import as_images, channels_first, transposed
+from lowp.onnx._translate.rounded import Rounded
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
 from lowp.onnx._windows import kept_plane, plane, window_axes
@@ -258,12 +259,17 @@ def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
         return _qdq_layer(node, x, w, bias)
     if "Conv" in node.kind:
         return convolved(node, x, w, bias)
-    if are_block_weights(node, w):
+    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
+    if isinstance(w, Rounded):
+        linear = w.product(real(_flipped(node, "A", x)))
+        if alpha == beta == 1 and (whole := linear if bias is None else linear.plus(bias)):
+            return whole
+        y = linear.tensor
+    elif are_block_weights(node, w):
         y = build.block_product(real(_flipped(node, "A", x)), w.arrays())
     else:
         rows, columns, shape = _as_matrices(real(_flipped(node, "A", x)), real(_flipped(node, "B", w)))
         y = build.reshape(product_or_attention(rows, columns, partial(shared, select)), shape)
-    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     if alpha != 1:
         y = alpha * y
     return y if bias is None or beta == 0 else y + beta * real(bias)

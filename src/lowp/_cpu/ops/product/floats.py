@@ -64,18 +64,25 @@ def float_rows(module: Module, isa: Isa, size: int) -> None:
     """For floats of `size` bytes."""
     read = ReadRows.define(module)
     code, job = read.code, _Floats.at(read.source)
-    with code.loop(0, read.rows) as index:
-        row = job.matrix.data + read.offset + (read.first_row + index) * job.matrix.row_stride
-        scale_slot, zero_slot = job.row_scale + F32.size * index, job.row_zero + I32.size * index
-        with code.when(read.first_k == 0):
-            scale, zero_point = _choose_scale(isa, job, row, size)
-            scale_slot.store(scale)
-            zero_slot.store(zero_point)
-        scale, signed_zero = scale_slot.load(F32), (zero_slot.load(I32) - 128).to(I16)
-        target = read.target + index * read.target_stride
-        with _chunks(isa, job, row, read.first_k, read.depth, size) as (offset, vectors):
-            codes = isa.saturate_to_bytes([isa.round_to_integer(vector / scale) for vector in vectors], signed_zero)
-            (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
+
+    def row(index: Value) -> Value:
+        return job.matrix.data + read.offset + (read.first_row + index) * job.matrix.row_stride
+
+    # A scale is a long chain of steps, so each is chosen while the row before it is quantized.
+    with code.loop(0, read.rows + 1) as ahead:
+        with code.when((read.first_k == 0) & (ahead < read.rows)):
+            scale, zero_point = _choose_scale(isa, job, row(ahead), size)
+            (job.row_scale + F32.size * ahead).store(scale)
+            (job.row_zero + I32.size * ahead).store(zero_point)
+        with code.when(ahead > 0):
+            index = ahead - 1
+            scale = (job.row_scale + F32.size * index).load(F32)
+            signed_zero = ((job.row_zero + I32.size * index).load(I32) - 128).to(I16)
+            target = read.target + index * read.target_stride
+            with _chunks(isa, job, row(index), read.first_k, read.depth, size) as (offset, vectors):
+                steps = [isa.round_to_integer(vector / scale) for vector in vectors]
+                codes = isa.saturate_to_bytes(steps, signed_zero)
+                (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
 
 
 def float_reader(isa: Isa, x: Array, row_stride: int) -> Reader:

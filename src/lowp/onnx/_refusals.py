@@ -1,0 +1,58 @@
+"""What cannot run, told from the file alone, so that loading names all of it at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from lowp.onnx._advice import listed, why_unsupported
+from lowp.onnx._graph import Graph
+from lowp.onnx._node import Node
+from lowp.onnx._translate.bitsandbytes import MATMUL_BNB4, why_not_bnb4
+from lowp.onnx._translate.blocks import MATMUL_N_BITS, why_not_n_bits
+from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS
+
+_WEIGHTS_OF_CONVOLUTIONS = {"ConvInteger": 1, "QLinearConv": 3}
+_LACKING_DTYPES = ("bfloat16", "float64")
+
+
+class Refusal(NamedTuple):
+    node: Node
+    reason: str
+
+
+def refuse(refusals: Iterable[Refusal]) -> None:
+    """Raises if there are any, with a line for each kind of node and reason."""
+    groups: dict[tuple[str, str], list[Node]] = {}
+    for node, reason in refusals:
+        groups.setdefault((node.kind, reason), []).append(node)
+    if groups:
+        lines = [f"{listed(nodes)} cannot run: {reason}" for (_, reason), nodes in groups.items()]
+        raise NotImplementedError("\n".join(lines))
+
+
+def why_not_this_form(graph: Graph, constants: Mapping[str, Any], node: Node) -> str | None:
+    """For a kind of node that lowp has."""
+    declared = [constants.get(name, graph.inputs.get(name)) for name in node.inputs]
+    if node.kind.startswith("com.microsoft.") and node.kind not in (*QUANTIZERS, *DEQUANTIZERS):
+        # These have no form in NumPy to fall back on.
+        dtypes = {str(getattr(value, "dtype", None)) for value in declared}
+        if not dtypes.isdisjoint(_LACKING_DTYPES):
+            return why_unsupported(node)
+    if node.kind in _WEIGHTS_OF_CONVOLUTIONS:
+        shape = getattr(declared[_WEIGHTS_OF_CONVOLUTIONS[node.kind]], "shape", None)
+        if shape is not None and len(shape) > 4:
+            return (
+                f"lowp convolves in one or two dimensions, but w has shape {tuple(shape)}; "
+                "use a copy of the model in QDQ form, where such a convolution runs in floats"
+            )
+    if node.kind == MATMUL_N_BITS:
+        return why_not_n_bits(node, constants.get(node.input(4)))
+    if node.kind == MATMUL_BNB4:
+        return why_not_bnb4(node)
+    if node.kind == "Scan" and node.opset < 9:
+        return (
+            f"Scan needs opset 9 or later, not {node.opset}; "
+            "bring the file to a later one with onnx.version_converter.convert_version"
+        )
+    return None
