@@ -67,6 +67,37 @@ def test_litert_is_one_code_away_for_its_rounding(tflite_file, capsys):
     assert dense["largest"] <= 1
 
 
+def dynamic_range_file(folder):
+    """One large input makes the codes coarse, and its weights of 0 keep the outputs' range small."""
+    m = Model()
+    x = m.floats((1, 64)) + 3
+    x[0, 0], w = 40, np.random.default_rng(0).integers(-127, 128, (32, 64), np.int8)
+    w[:, 0] = 0
+    m.add("FULLY_CONNECTED", [m.input(x), m.constant(w, 0.01, 0), None], m.tensor("float32", shape=(1, 32)))
+    (folder / "m.tflite").write_bytes(bytes(m))
+    np.save(folder / "x.npy", x)
+    return [folder / "m.tflite", "--input", folder / "x.npy"], x @ w.T * np.float32(0.01)
+
+
+def test_litert_may_quantize_a_dynamic_range_layer_s_input_otherwise(tmp_path, capsys):
+    pytest.importorskip("ai_edge_litert")
+    status, (layer,) = checked(capsys, *dynamic_range_file(tmp_path)[0], "--peers", "litert")
+    assert (status, layer["results"]["litert"]["differing"]) == (0, 0)
+
+
+def test_a_device_may_too_but_a_fault_in_its_floats_is_found(tmp_path, capsys):
+    arguments, unquantized = dynamic_range_file(tmp_path)
+    assert main(["dump", str(arguments[0]), str(arguments[2]), "-o", str(tmp_path / "vectors")]) == 0
+    (layer,) = json.loads((tmp_path / "vectors" / "manifest.json").read_text())["layers"]
+    (device := tmp_path / "device").mkdir()
+    for faults in (0, 1):
+        unquantized[0, 5] += faults * np.ptp(unquantized) / 2
+        np.save((device / layer["files"]["output"]).with_suffix(".npy"), unquantized)
+        capsys.readouterr()
+        status, (row,) = checked(capsys, *arguments, "--device", device)
+        assert (status, row["results"]["device"]["differing"]) == (faults, faults)
+
+
 def chain(folder, names):
     nodes = " ".join(f"y{index} = MatMulInteger(a, b)" for index in range(len(names)))
     outputs = ", ".join(f"int32[1, 2] y{index}" for index in range(len(names)))

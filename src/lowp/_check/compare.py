@@ -16,6 +16,7 @@ from lowp._bench.models import attempt
 from lowp._bench.runtimes import RUNTIMES, Feeds
 from lowp._check import Part
 from lowp._check.product import Product, products
+from lowp._check.slack import slack
 from lowp._diagnosis.diagnose import MAX_RESULTS
 from lowp._graph.session import BaseSession
 from lowp._model_files import open_session
@@ -23,8 +24,9 @@ from lowp._model_files import open_session
 _FLOAT_STEPS = 255  # a float output is compared as if its range were 8-bit codes
 
 
-def codes_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    apart = np.abs(found.astype(float) - expected)
+def codes_apart(found: np.ndarray, expected: np.ndarray, allowed: float = 0) -> np.ndarray:
+    """Beyond what is `allowed`."""
+    apart = np.maximum(np.abs(found.astype(float) - expected) - allowed, 0)
     if expected.dtype.kind == "f":
         step = (float(expected.max(initial=0)) - float(expected.min(initial=0))) / _FLOAT_STEPS
         apart = np.nan_to_num(np.rint(apart / (step or 1)), nan=_FLOAT_STEPS, posinf=_FLOAT_STEPS)
@@ -42,8 +44,8 @@ def _on_peer(peer: str, path: Path, feeds: Feeds, expected: np.ndarray) -> np.nd
     return found
 
 
-def _result(found: np.ndarray, expected: np.ndarray, product: Product | None) -> dict[str, Any]:
-    apart = codes_apart(found, expected)
+def _result(found: np.ndarray, expected: np.ndarray, allowed: float, product: Product | None) -> dict[str, Any]:
+    apart = codes_apart(found, expected, allowed)
     result = {"differing": int(np.count_nonzero(apart)), "largest": int(apart.max(initial=0))}
     if not apart.any() or product is None:
         return result | {"channels": [], "causes": []}
@@ -71,12 +73,13 @@ def _row(part: Part, path: Path, feeds: Feeds, peers: Sequence[str]) -> dict[str
     if expected is None:
         return row | {"can_wrap": True}
     last = next((product for product in found if product.views is not None), None)
+    allowed = slack(session, None, feeds)[0] if peers and expected.dtype.kind == "f" else 0
     for peer in peers:
         observed, reason = attempt(partial(_on_peer, peer, path, feeds, expected))
         if reason:
             row["refusals"][peer] = reason
         else:
-            row["results"][peer] = _result(observed, expected, last)
+            row["results"][peer] = _result(observed, expected, allowed, last)
     return row | {"outputs": expected.size}
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from lowp._bench.models import attempt
 from lowp._check.compare import codes_apart, far_channels
 from lowp._check.product import common_causes
+from lowp._check.slack import slack
 from lowp._diagnosis.diagnose import MAX_RESULTS, diagnose
 from lowp._diagnosis.stage_faults import LAYOUT_WORDING, other_orders
 from lowp._operations import Operation
@@ -47,8 +48,8 @@ def _layout(found: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
     return {}
 
 
-def _count(found: _Tensors, expected: _Tensors) -> dict[str, int]:
-    apart = [codes_apart(y, expected[name]) for name, y in found.items()]
+def _count(found: _Tensors, expected: _Tensors, allowed: Mapping[str, float]) -> dict[str, int]:
+    apart = [codes_apart(y, expected[name], allowed.get(name, 0)) for name, y in found.items()]
     differing = sum(int(np.count_nonzero(one)) for one in apart)
     return {"differing": differing, "largest": max(int(one.max(initial=0)) for one in apart)}
 
@@ -65,20 +66,29 @@ class Device:
     def _cut(self) -> Callable[[Operation, Mapping[str, np.ndarray]], bytes]:
         return importlib.import_module(f"lowp._check.{self._path.suffix.lower()[1:]}_parts").cutter(self._path)
 
-    def _run_alone(self, operation: Operation, changed: _Tensors) -> _Tensors:
-        tensors, names = self._trace.tensors, list(operation.outputs.values())
+    def _alone(self, operation: Operation, changed: _Tensors) -> tuple[Any, _Tensors]:
+        """A session of this one operator, and its feeds."""
+        tensors = self._trace.tensors
         feeds = {name: changed.get(name, tensors[name]) for name in operation.inputs.values() if name in tensors}
         with warnings.catch_warnings(action="ignore"):  # that an operator such as a sum has no integer layer
-            session = self._opener(self._cut(operation, feeds))
+            return self._opener(self._cut(operation, feeds)), feeds
+
+    def _slack(self, operation: Operation) -> dict[str, float]:
+        names, (session, feeds) = list(operation.outputs.values()), self._alone(operation, {})
+        return dict(zip(names, slack(session, names, feeds), strict=True))
+
+    def _run_alone(self, operation: Operation, changed: _Tensors) -> _Tensors:
+        tensors, names = self._trace.tensors, list(operation.outputs.values())
+        session, feeds = self._alone(operation, changed)
         results = dict(zip(names, map(np.asarray, session.run(names, feeds)), strict=True))
         if any(y.shape != tensors[name].shape for name, y in results.items()):
             raise ValueError("its outputs change their shapes")
         return results
 
     def _explained(
-        self, operation: Operation, changed: _Tensors, found: _Tensors, expected: _Tensors
+        self, operation: Operation, changed: _Tensors, found: _Tensors, expected: _Tensors, allowed: Mapping[str, float]
     ) -> dict[str, Any]:
-        result = _count(found, expected) | _NO_CAUSE | {"inputs": "device" if changed else "model"}
+        result = _count(found, expected, allowed) | _NO_CAUSE | {"inputs": "device" if changed else "model"}
         if not result["differing"]:
             return result
         product, source = self._trace.arithmetic(operation, changed), operation.inputs.get("input", "")
@@ -102,9 +112,11 @@ class Device:
         if not found:
             return None
         bases = [({}, golden), *([(changed, followed)] if followed else [])]
+        floats_differ = any(y.dtype.kind == "f" and name in self._changed for name, y in found.items())
+        allowed = (attempt(partial(self._slack, operation))[0] if floats_differ else None) or {}
         results = []
-        for inputs, expected in sorted(bases, key=lambda base: _count(found, base[1])["differing"]):
-            results.append(self._explained(operation, inputs, found, expected))
+        for inputs, expected in sorted(bases, key=lambda base: _count(found, base[1], allowed)["differing"]):
+            results.append(self._explained(operation, inputs, found, expected, allowed))
             if results[-1]["causes"] or not results[-1]["differing"]:
                 break
         best = results[-1] if results[-1]["causes"] else results[0]
