@@ -14,7 +14,7 @@ from lowp._cpu import kernels
 from lowp._cpu.runtime import memory
 from lowp._graph import build, functions, reference
 from lowp._graph.model import Model
-from lowp._graph.primitives import BOOL, CASTS, DTYPES, FLOAT32, INT32, NUMBERS, PRIMITIVES
+from lowp._graph.primitives import BOOL, CASTS, DTYPES, FLOAT32, INT32, NARROW, NUMBERS, PRIMITIVES
 from lowp._graph.sizes import Trace, bind, traced
 from lowp._graph.tensor import Coding, apply, constant, placeholder, select
 
@@ -68,6 +68,8 @@ def every_primitive(dtype):
     outputs = [a.cast(other) for other in DTYPES] + [select(apply("equal", a, b), b, c)]
     if dtype in PRIMITIVES["bit_cast"].dtypes:
         outputs.append(apply("maximum", a, apply("not_equal", a, a).cast(dtype)).bit_cast(INT32))
+    if dtype == INT32:
+        outputs += [x.saturate(narrow) for x in (a, a >> 23, a >> 15) for narrow in NARROW]
     unary = {"negative", "absolute", "sqrt", "round", "floor", "leading_zeros"}
     for name, primitive in PRIMITIVES.items():
         if dtype in primitive.dtypes and name not in (*CASTS, "select"):

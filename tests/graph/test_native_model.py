@@ -13,6 +13,8 @@ from child import in_child
 
 import lowp
 from lowp._cpu.llvm import jit
+from lowp._cpu.ops.rows.driver import row_kernel
+from lowp._cpu.ops.rows.sequel import layer_then_rows
 from lowp._graph import build, functions
 from lowp._graph.model import Model
 from lowp._graph.sizes import Trace
@@ -69,15 +71,15 @@ def test_layers_write_straight_into_a_concatenation():
 def test_equal_layers_share_code_but_not_constants():
     def layers(x):
         for weights, scale in zip(every_weight, (0.01, 0.02), strict=True):
-            x = build.product(x + int(100 * scale), constant(weights), output=lowp.FloatScale(scale, dtype=np.int8))
+            x = build.product(x, constant(weights), output=lowp.FloatScale(scale, dtype=np.int8)) + int(100 * scale)
         return [x]
 
     every_weight, x = RNG.integers(-9, 9, (2, 48, 48), np.int8), RNG.integers(-99, 99, (7, 48), np.int8)
-    first = lowp.matmul(x + 1, every_weight[0], output=lowp.FloatScale(0.01, dtype=np.int8))
-    expected = lowp.matmul(first + 2, every_weight[1], output=lowp.FloatScale(0.02, dtype=np.int8))
-    before = len(jit._units)
+    first = lowp.matmul(x, every_weight[0], output=lowp.FloatScale(0.01, dtype=np.int8))
+    expected = lowp.matmul(first + 1, every_weight[1], output=lowp.FloatScale(0.02, dtype=np.int8)) + 2
+    before = set(jit._units)
     np.testing.assert_array_equal(rows_model(layers, dtype=np.int8).run(x)[0], expected)
-    assert len(jit._units) <= before + 1
+    assert len([key for key in set(jit._units) - before if key[0] in (row_kernel, layer_then_rows)]) <= 1
 
 
 def test_new_lengths_compile_nothing_and_keep_memory_flat():

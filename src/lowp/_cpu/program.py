@@ -7,7 +7,7 @@ joined to others on any machine. In a model's program, any integer may be symbol
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from lowp._cpu.layout import Layout
 from lowp._cpu.llvm.ir import BOOL, Value
 from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
 from lowp._spec.symbols import Symbolic
+
+if TYPE_CHECKING:
+    from lowp._cpu.ops.blocks import Blocks
 
 
 class Late:
@@ -179,6 +182,7 @@ class Dispatch(NamedTuple):
     cycles: int  # a rough estimate of the whole, on one thread
     polls_per_task: int = 1  # the one at its end included
     replacements: Mapping[Late, Late] | None = None  # for some of the job's late values, so that equal layers share one
+    blocks: Blocks | None = None  # if each task writes one of these, and the matrices are in the result's C order
 
 
 class Program(NamedTuple):

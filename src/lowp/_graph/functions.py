@@ -22,6 +22,7 @@ from lowp._spec.checks import limits
 from lowp._spec.symbols import larger
 from lowp._spec.window import check_window
 
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 _HEADROOM, _EXP_IS_ZERO = 32, -110.0  # there, n + _HEADROOM is -127
 _LOG = (-0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570601, 0.14918427, -0.1430693, 0.087325945)
 _TURNS_HIGH = float(np.float32(1 / math.tau))  # in a radian
@@ -221,12 +222,15 @@ def layer_norm(x: Tensor, scale: Any, bias: Any, epsilon: float, axes: Sequence[
     return normal * scale if bias is None else fma(normal, scale, bias)
 
 
-def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[Any, Any] | None = None) -> Tensor:
+def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[int, int] | None = None) -> Tensor:
     """`rint(steps) + zero_point`, saturated to `clamp` or to a dtype of up to 16 bits. NaN gives the lowest code."""
     offset = as_tensor(zero_point, INT32).cast(INT32)
-    low, high = ((bound - offset).cast(FLOAT32) for bound in clamp or limits(np.dtype(dtype)))
-    rounded = minimum(maximum(steps, low), high) + ROUNDER
-    return (rounded.bit_cast(INT32) + offset).cast(dtype)
+    low, high = clamp or limits(np.dtype(dtype))
+    bounded = maximum(steps, (low - offset).cast(FLOAT32))
+    if high < limits(np.dtype(dtype))[1]:
+        bounded = minimum(bounded, (high - offset).cast(FLOAT32))
+    # A positive float's bits grow with it, so one that is too large to be rounded still saturates.
+    return ((bounded + ROUNDER).bit_cast(INT32) + (offset - _ROUNDER_BITS)).saturate(dtype)
 
 
 def dequantize(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lowp._graph.places import Place, merged, typical
 from lowp._graph.sizes import Shape, is_one, is_zero
 from lowp._graph.tensor import Source
 
-_FEW_COLUMNS = 4  # a guess: rows this short are slower than strided loads and stores
+FEW_COLUMNS = 4  # a guess: rows this short are slower than strided loads and stores
 
 Axes: TypeAlias = "tuple[int | None, ...]"
 """For each axis of a tensor, the axis of the domain that it is, or was before a reduction. None is for a size of 1."""
@@ -59,6 +59,10 @@ class Loop:
     def loads(self) -> list[Place]:
         return [term.source for term in self.terms if term.source]
 
+    @property
+    def operands(self) -> list[Place]:
+        return [*self.loads, *(place for _, place in self.stores)]
+
     def add(self, primitive: str, dtype: np.dtype, *inputs: Term, values: np.ndarray | None = None) -> Term:
         self.terms.append(Term(self, primitive, dtype, inputs, values=values))
         return self.terms[-1]
@@ -99,10 +103,10 @@ class Loop:
         return bool(self.reduced and self.order and self.order[-1] not in self.reduced)
 
     def _reduced_walks(self, operands: list[Place]) -> list[Shape]:
-        walks = [self._walk(axis, operands) for axis in reversed(self.reduced or ())]
+        walks = [self.walk(axis, operands) for axis in reversed(self.reduced or ())]
         return [walk for walk in walks if is_zero(walk[0])][:1] or merged(walks)
 
-    def _walk(self, axis: int, operands: list[Place]) -> Shape:
+    def walk(self, axis: int, operands: list[Place]) -> Shape:
         return (self.domain[axis], *(place.strides[axis] for place in operands))
 
     def reduces_along_one_stride(self, place: Place) -> bool:
@@ -112,10 +116,10 @@ class Loop:
         """The columns, the rows and then any others. Each is its length, then each operand's stride."""
         assert self.order is not None
         unit = (1, *[0] * len(operands))
-        kept = merged(self._walk(axis, operands) for axis in reversed(self.order) if axis in self.kept)
+        kept = merged(self.walk(axis, operands) for axis in reversed(self.order) if axis in self.kept)
         if self.reduced is not None:
             (reduced,) = self._reduced_walks(operands) or [unit]
             kept.insert(self.across, reduced)
-        elif len(kept) > 1 and typical(kept[0][0]) <= _FEW_COLUMNS < typical(kept[1][0]):
+        elif len(kept) > 1 and typical(kept[0][0]) <= FEW_COLUMNS < typical(kept[1][0]):
             kept[:2] = kept[1], kept[0]
         return kept + [unit] * (2 - len(kept))

@@ -15,6 +15,7 @@ from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place
 from lowp._graph.primitives import STORED
 from lowp._graph.schedule import Schedule
+from lowp._graph.sequels import Joined
 from lowp._graph.sizes import Shape, Size, equal, form, is_zero
 from lowp._graph.tensor import Source
 from lowp._spec.symbols import Assumptions
@@ -108,7 +109,7 @@ def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
 
 
 def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu.RowKernel], loop: Loop) -> Prepared:
-    operands = [*loop.loads, *(place for _, place in loop.stores)]
+    operands = loop.operands
     axes = loop.axes(operands)
     if transposing := _as_transpose(loop, axes):
         axes, size = transposing, operands[0].dtype.itemsize
@@ -124,6 +125,30 @@ def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu
     )
 
 
+def _prepare_joined(
+    row_kernel: Callable[[cpu.Expression], cpu.RowKernel], step: Joined, layer: Prepared, alone: Prepared
+) -> Prepared:
+    """The loop runs `alone` after a layer whose algorithm has no blocks."""
+    expression, constants = _expression(step.sequel, alone.places, step.axes)
+
+    def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
+        first = layer.lower(machine, starts[: len(layer.places)])
+        loop_starts = starts[len(layer.places) :]
+        if len(first) == 1 and (both := row_kernel(expression).within(first[0], constants, loop_starts, step.axes)):
+            return [both]
+        return first + alone.lower(machine, loop_starts)
+
+    return Prepared(
+        label=tuple(dict.fromkeys(layer.label + alone.label)),
+        name=f"{layer.name} and {alone.name}",
+        lower=lower,
+        places=[*layer.places, *alone.places],
+        constants=[*layer.constants, *alone.constants, constants],
+        form=(layer.form, alone.form, expression, *map(form, step.axes)),
+        overflow_message=layer.overflow_message,
+    )
+
+
 class Lowering:
     """Constant weights are packed here, once."""
 
@@ -131,9 +156,13 @@ class Lowering:
         self._schedule, self.kernel = schedule, kernel
         self.steps: list[Prepared] = []
         numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
-        prepare_loop = partial(_prepare_loop, self.kernel, cache(partial(cpu.RowKernel, self.kernel.isa)))
+        row_kernel = cache(partial(cpu.RowKernel, self.kernel.isa))
+        prepare_loop = partial(_prepare_loop, self.kernel, row_kernel)
         for step in schedule.steps:
-            prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
+            if isinstance(step, Joined):
+                prepared = _prepare_joined(row_kernel, step, self._prepare_call(step.layer), prepare_loop(step.sequel))
+            else:
+                prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
             self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
     def _product(self, call: Call, op: ops.Product) -> ops.Native:

@@ -15,7 +15,8 @@ from lowp._spec.checks import limits
 
 BOOL, INT8, UINT8, INT16 = np.dtype(bool), np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16)
 INT32, INT64, FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
-INTEGERS = (INT8, UINT8, INT16, INT32, INT64)
+NARROW = (INT8, UINT8, INT16)
+INTEGERS = (*NARROW, INT32, INT64)
 NUMBERS = (*INTEGERS, FLOAT32)
 DTYPES = (BOOL, *NUMBERS)
 FLOAT16 = np.dtype(np.float16)
@@ -113,8 +114,9 @@ PRIMITIVES = {
     "leading_zeros": Primitive(_leading_zeros, (INT32,)),
     "high_multiply": Primitive(_high_multiply, (INT32,)),
     "rounding_shift": Primitive(_rounding_shift, (INT32,)),
-    # These two also take the result's dtype.
+    # These three also take the result's dtype.
     "cast": Primitive(_cast, DTYPES),
     "bit_cast": Primitive(np.ndarray.view, (INT32, FLOAT32)),
+    "saturate": Primitive(lambda x, dtype: np.clip(x, *limits(dtype)).astype(dtype), (INT32,)),
 }
-CASTS = ("cast", "bit_cast")
+CASTS = ("cast", "bit_cast", "saturate")

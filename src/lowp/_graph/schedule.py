@@ -10,10 +10,10 @@ import numpy as np
 
 from lowp._graph import ops, reference
 from lowp._graph.fusion import Call, Fusion
-from lowp._graph.loops import Loop
 from lowp._graph.operators.count import Count
 from lowp._graph.places import Buffer, Place, long_axes
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from lowp._graph.sequels import with_sequels
 from lowp._graph.sizes import form, is_zero, same
 from lowp._graph.tensor import Tensor, constant, labelled, select
 from lowp._spec.stages import Accumulator, Dequantize
@@ -197,7 +197,7 @@ class Schedule:
         self.results = [self._result(tensor, taken) for tensor in outputs[:kept]]
         self._overwrite(self.inputs[len(inputs) - in_place :], outputs[kept:])
         self.overwrites = in_place > 0
-        self.steps: list[Loop | Call] = fusion.finish()
+        self.steps = with_sequels(fusion.finish(), self.results)
 
     def _overwrite(self, targets: Sequence[Place], tensors: Sequence[Tensor]) -> None:
         fusion, changing = self._fusion, {target.buffer for target in targets}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import ops, reference
-from lowp._graph.primitives import BOOL, FLOAT16, FLOAT32, PRIMITIVES, STORED
+from lowp._graph.primitives import BOOL, FLOAT16, FLOAT32, NARROW, PRIMITIVES, STORED
 from lowp._graph.sizes import Shape, Symbolic, as_shape, broadcast_shapes, count, is_fixed
 from lowp._spec.checks import check_dtype
 
@@ -108,6 +108,11 @@ class Tensor:
         allowed = PRIMITIVES["bit_cast"].dtypes
         check_dtype("bit_cast's operand", self.dtype, allowed)
         return make(ops.Map("bit_cast"), [self], self.shape, check_dtype("bit_cast's result", dtype, allowed))
+
+    def saturate(self, dtype: Any) -> Tensor:
+        """From int32 to the nearest value of a narrower dtype."""
+        check_dtype("saturate's operand", self.dtype, PRIMITIVES["saturate"].dtypes)
+        return make(ops.Map("saturate"), [self], self.shape, check_dtype("saturate's result", dtype, NARROW))
 
     def __neg__(self) -> Tensor:
         return apply("negative", self)

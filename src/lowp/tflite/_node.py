@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tflite
 
-from lowp._graph.primitives import INT8, INT16, INT32, INT64, UINT8
+from lowp._graph.primitives import INT8, INT16, INT32, INT64, NARROW, UINT8
 from lowp._graph.tensor import Coding, Tensor, clip
 from lowp._spec.checks import limits
 from lowp.tflite._file import Declared, File, Operator
@@ -94,7 +94,10 @@ class Node(NamedTuple):
     def to_codes(self, steps: Tensor, activation: str = "NONE") -> Tensor:
         """The output that lies `steps` from its zero point."""
         zero_point = self.coding.zero_point
-        return clip(steps + zero_point if zero_point else steps, *self.code_range(activation)).cast(self.dtype)
+        codes, bounds = steps + zero_point if zero_point else steps, self.code_range(activation)
+        if steps.dtype == INT32 and self.dtype in NARROW and bounds == limits(self.dtype):
+            return codes.saturate(self.dtype)
+        return clip(codes, *bounds).cast(self.dtype)
 
 
 Translator: TypeAlias = Callable[[Node], "Tensor | list[Tensor]"]

@@ -180,6 +180,11 @@ class Isa:
         halves = concatenate(vectors).clip(-(2**15), 2**15 - 1).to(I16)
         return halves.intrinsic("sadd.sat", zero_point).clip(-128, 127).to(I8)
 
+    def narrow_to_bytes(self, vectors: Sequence[Value], signed: bool) -> Value:
+        """Up to four vectors, saturated to int8 or to uint8 and joined."""
+        shift = 0 if signed else -128
+        return self.saturate_to_bytes(vectors, vectors[0].code.value(shift, I16)) ^ shift
+
     def fma(self, x: Value, y: Value, z: Value) -> Value:
         """`x * y + z` in float32, rounded once."""
         if {"fma", "avx512f", "neon"}.intersection(self.features):

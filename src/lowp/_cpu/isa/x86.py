@@ -54,11 +54,17 @@ class X86(Isa):
         return code.call(self._intrinsic("mask.cvtps2dq"), result, x, *all_lanes)
 
     def saturate_to_bytes(self, vectors: Sequence[Value], zero_point: Value) -> Value:
+        return self._packed(vectors, zero_point, "packsswb")
+
+    def narrow_to_bytes(self, vectors: Sequence[Value], signed: bool) -> Value:
+        return self._packed(vectors, vectors[0].code.value(0, I16), "packsswb" if signed else "packuswb")
+
+    def _packed(self, vectors: Sequence[Value], zero_point: Value, last_pack: str) -> Value:
         code = zero_point.code
         pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
         halves = [code.call(self._intrinsic("packssdw"), I16 * (2 * self.lanes), pair[0], pair[-1]) for pair in pairs]
         halves = [half.intrinsic("sadd.sat", zero_point) for half in halves]
-        packed = code.call(self._intrinsic("packsswb"), I8 * self.vector_bytes, halves[0], halves[-1])
+        packed = code.call(self._intrinsic(last_pack), I8 * self.vector_bytes, halves[0], halves[-1])
         # Packs work within 128-bit lanes, which leaves the vectors' groups of four interleaved.
         order = [4 * group + vector for vector in range(len(vectors)) for group in range(self.lanes // 4)]
         return packed.view(I32).shuffle(order).view(I8)

@@ -166,8 +166,9 @@ class Image:
                 offset = value
             elif isinstance(base, Late) and kind is (I64 if type(base) is Number else PTR):
                 template.late.append((index, base))
-            elif type(value) is Code and isinstance(kind, type):
-                number = self._functions.setdefault((value, kind.__name__), len(self._functions))
+            elif type(value) in (Code, Dispatch) and isinstance(kind, type):  # a dispatch stands for its task
+                code, signature = (value, kind) if type(value) is Code else (value.code, value.signature)
+                number = self._functions.setdefault((code, signature.__name__), len(self._functions))
                 template.functions.append((index, number))
             elif type(value) is Chosen and isinstance(kind, type):
                 template.choices.append((index, len(words), value.which))

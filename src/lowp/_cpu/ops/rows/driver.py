@@ -60,13 +60,13 @@ def _repeated(vector: Value, lanes: int) -> Value:
     return vector if vector.type.lanes == lanes else vector.shuffle([i % vector.type.lanes for i in range(lanes)])
 
 
-class _Kernel:
+class KernelCode:
     """A value that is the same in all columns is held in every lane of one vector."""
 
-    def __init__(self, task: RowsTask, isa: Isa, expression: Expression, polls: bool) -> None:
+    def __init__(self, task: RowsTask, at: Position, isa: Isa, expression: Expression, polls: bool) -> None:
         self.code, self.isa, self.expression, job = task.code, isa, expression, task.job
         self.nodes, self.passes, self.width = expression.nodes, Passes(expression), widest(isa, expression)
-        self.at, self.constants = Position(job.grid, Axis, task.index), job.constants
+        self.at, self.constants = at, job.constants
         self.pace = Pace(task, polls)
         count = len(expression.operands)
 
@@ -276,4 +276,5 @@ class _Kernel:
 
 
 def row_kernel(module: Module, isa: Isa, expression: Expression, polls: bool) -> None:
-    _Kernel(RowsTask.define(module), isa, expression, polls).write()
+    task = RowsTask.define(module)
+    KernelCode(task, Position(task.job.grid, Axis, task.index), isa, expression, polls).write()

@@ -9,13 +9,13 @@ import numpy as np
 
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import F32
-from lowp._cpu.ops.blocks import UNCUT, Cut, Grid, split
+from lowp._cpu.ops.blocks import UNCUT, Axis, Cut, Grid, split
 from lowp._cpu.ops.pace import is_long
-from lowp._cpu.ops.rows import driver
+from lowp._cpu.ops.rows import driver, sequel
 from lowp._cpu.ops.rows.expression import LANES, STRIDED, Expression, Passes
 from lowp._cpu.program import Code, Dispatch, Late, Machine, Scratch
 from lowp._cpu.sizes import round_up
-from lowp._spec.symbols import is_zero, larger, smaller, where
+from lowp._spec.symbols import equal, is_zero, larger, smaller, where
 
 # Guesses
 _CYCLES_PER_PASS, _CYCLES_PER_MATRIX = 20, 50
@@ -28,6 +28,7 @@ class RowKernel:
     def __init__(self, isa: Isa, expression: Expression) -> None:
         passes, nodes = Passes(expression), expression.nodes
         self._codes = {polls: Code(driver.row_kernel, isa, (expression, polls)) for polls in (False, True)}
+        self._sequel_code = Code(sequel.layer_then_rows, isa, (expression,))
         self._across, self._reduces, self._passes = expression.across, expression.reduces, passes.count
         self._width = driver.widest(isa, expression)
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
@@ -77,3 +78,23 @@ class RowKernel:
         )
         tasks = where(pieces, blocks.tasks, 0)
         return [Dispatch(code, driver.RowsTask, job, tasks, larger(smaller(blocks.threads, tasks), 1), cycles)]
+
+    def within(
+        self, layer: Dispatch, constants: Late, starts: Sequence[Late], axes: Sequence[Sequence[int]]
+    ) -> Dispatch | None:
+        """`layer`, then this on each of its blocks, if those tile the matrix whose columns and rows are `axes`."""
+        (n, *column_strides), (m, *row_strides) = axes
+        if layer.blocks is None or not equal(layer.blocks.n, n):
+            return None
+        job = sequel.Sequel(
+            grid=layer.blocks.grid(Axis, []),
+            starts=[driver.Start(data=start) for start in starts],
+            axes=[driver.Word(value=word) for axis in axes for word in axis],
+            axis_count=len(axes),
+            constants=constants,
+            layer=layer,
+            layer_job=layer.job,
+            rows_adjoin=all(equal(down, n * across) for down, across in zip(row_strides, column_strides, strict=True)),
+        )
+        cycles = layer.cycles + m * n * self._cycles // self._elements_at_once
+        return layer._replace(code=self._sequel_code, signature=sequel.SequelTask, job=job, cycles=cycles, blocks=None)

@@ -39,7 +39,7 @@ class Primitives:
         self._is_half = dtype == "float16"
 
     def apply(self, primitive: str, operands: Sequence[Value], result: str) -> Value:
-        if primitive in ("cast", "bit_cast"):
+        if primitive in ("cast", "bit_cast", "saturate"):
             return getattr(self, primitive)(*operands, result)
         names = {"and": "both", "or": "either", "sum": "add", "max": "maximum", "min": "minimum"}
         return getattr(self, names.get(primitive, primitive))(*operands)
@@ -135,6 +135,11 @@ class Primitives:
 
     def bit_cast(self, x: Value, dtype: str) -> Value:
         return x.view(element(dtype))
+
+    def saturate(self, x: Value, dtype: str) -> Value:
+        if dtype == "int16":
+            return x.clip(*limits(np.dtype(dtype))).to(element(dtype))
+        return self._isa.narrow_to_bytes(x.split(self._isa.lanes), signed=dtype == "int8")
 
     def cast(self, x: Value, dtype: str) -> Value:
         if self._is_half:
