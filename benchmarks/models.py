@@ -47,7 +47,7 @@ def export_resnet50(path: Path) -> None:
     names = {
         "input_names": ["pixel_values"],
         "output_names": ["logits"],
-        "dynamic_axes": {"pixel_values": {0: "batch"}},
+        "dynamic_axes": {"pixel_values": {0: "batch", 2: "height", 3: "width"}},
     }
     with warnings.catch_warnings(action="ignore"):  # about tracing, and this exporter's age
         torch.onnx.export(model.eval(), (example,), path, opset_version=17, dynamo=False, **names)
@@ -64,14 +64,14 @@ def quantize(floats: Path, result: Path) -> None:
 
 
 def resnet50() -> list[Case]:
-    path = user_cache_path("lowp-benchmarks", ensure_exists=True) / "resnet50-qdq.onnx"
+    path = user_cache_path("lowp-benchmarks", ensure_exists=True) / "resnet50-qdq-any-size.onnx"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             floats, draft = Path(folder, "float.onnx"), Path(folder, path.name)
             export_resnet50(floats)
             quantize(floats, draft)
             draft.replace(path)
-    return [Case(path.stem, path, image)]
+    return [Case("resnet50-qdq", path, image)]
 
 
 def minilm() -> list[Case]:

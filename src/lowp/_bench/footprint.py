@@ -24,9 +24,14 @@ def measure(runtime: str, path: Path, feeds: Mapping[str, Any], threads: int) ->
     return json.loads(child.stdout.splitlines()[-1])
 
 
+def resident_bytes(field: str) -> int:
+    """On Linux: VmRSS is what this process holds now, and VmHWM the most that it has."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
 def _peak_bytes() -> int | None:
     if sys.platform == "linux":  # where getrusage would count the parent's memory too
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+        return resident_bytes("VmHWM")
     if sys.platform == "darwin":
         import resource
 
