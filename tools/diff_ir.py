@@ -60,6 +60,7 @@ VARIANTS: dict[str, list[Any]] = {
     "height": [1, 4],
     "arithmetic": [(False, True), (True, False)],
     "segment": [16, 32],
+    "widths": [(64, 32, 16, 8, 4, 2, 1, 0), (4,)],
     "index_dtype": ["uint8", "int32", "int64"],
 }
 

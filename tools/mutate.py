@@ -20,6 +20,7 @@ _OVERFLOW, _GUARDS = "tests/core/test_overflow.py", "tests/process/test_guard_pa
 _PROGRAMS, _WINOGRAD = "tests/core/test_programs.py", "tests/core/test_winograd.py"
 _ON_ARM = "tests/emulated/guest.py::test_packed_weights_unpack_for_pickling"
 _BLOCKS = "tests/core/test_block_products.py"
+_SIZES = "tests/graph/test_sizes.py"
 _TESTS_FAILED = 1  # pytest's exit status
 
 
@@ -145,7 +146,7 @@ MUTATIONS = [
         f"tests/core/test_repeated_calls.py {_PROGRAMS}",
         {
             "entry: takes any strides": ("refuse_if(misplaced & ~is_empty)", "pass"),
-            "entry: takes any dtype": ("to(I64) != expected.type_number", "to(I64) < 0"),
+            "entry: takes any dtype": ("refuse_if(array.has_other_dtype(expected.type_number))", "pass"),
             "entry: lets out overlap": ("(span.first < out_span.end) &", "(span.first < 0) &"),
             "entry: takes any number": ("fits & (value >= expected.low) & ", "fits & "),
         },
@@ -153,7 +154,23 @@ MUTATIONS = [
     *_in(
         "_cpu/runtime/memory.py",
         _PROGRAMS,
-        {"arena: shares too soon": ("for moment in lifetimes[key]:", "for moment in lifetimes[key][1:]:")},
+        {"arena: shares too soon": ("life.stop <= self._edges[place]", "life.stop <= self._edges[place] + 1")},
+    ),
+    *_in(
+        "_cpu/runtime/formulas.py",
+        _SIZES,
+        {
+            "formulas: divide toward zero": (
+                "((top ^ flip) // bottom) ^ flip",
+                "(top.max(-top) // bottom ^ flip) - flip",
+            ),
+            "formulas: products wrap": ("code.when(is_huge | ", "code.when("),
+        },
+    ),
+    *_in(
+        "_cpu/python/plan_entry.py",
+        _SIZES,
+        {"plan: keeps the last sizes": ("            sizing.set(stale=1)\n", "")},
     ),
     *_in(
         "_cpu/kernels/base.py",

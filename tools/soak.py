@@ -20,6 +20,7 @@ import isa_models
 import problems
 from core import test_graph_operators as operators
 from draws import STAGE_FORMS, Draw
+from graph.test_changing_sizes import check_random_layer
 from graph.test_native import check_random_graph
 
 _SEEDS_PER_BATCH = 500
@@ -44,7 +45,7 @@ def graph(draw: Draw) -> None:
 
 
 # Products have the most paths, and are the quickest to check.
-_MIX = (*[problems.product] * 12, *problems.KINDS, any_block_format, model_operator)
+_MIX = (*[problems.product] * 12, *problems.KINDS, any_block_format, model_operator, check_random_layer)
 
 
 def first_failure(seeds: range) -> str | None:

@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 import oracle
+import problems
 import pytest
 from child import in_child
+from draws import Draw
 from guards import GuardedPolicy
 
 import lowp
@@ -55,6 +57,41 @@ def test_convolutions(kernel, machine, name):
     model = check_convolution(name, [(1, 12, 13), (1, 9, 22), (2, 11, 14), (3, 16, 10), (1, 61, 2), (1, 14, 12)])
     assert len(model._plans) <= 1 + (kernel.startswith("amx") and name in ("winograd", "gathered"))
     check_convolution(name, [(1, 1, 1), (0, 4, 4), (1, 2, 3), (1, 1, 130)])
+
+
+def check_random_layer(draw):
+    """Any convolution or product with constant weights, at the size that it is traced with and then at two others."""
+    groups, inputs, outputs = draw.choice(
+        [(1, draw.size(70), draw.size(70)), (draw.choice((2, 12)), draw.size(9), draw.size(20)), (draw.size(70), 1, 1)]
+    )
+    groups, inputs, outputs = max(groups, 1), max(inputs, 1), max(outputs, 1)
+    window, image, geometry = problems._geometry(draw)
+    dtype, n, is_product = draw.activations(()).dtype.newbyteorder("="), groups * outputs, draw.chance(0.3)
+    shapes = [(draw.size(3), *(side + extra * draw.size(20) for side in image), groups * inputs) for extra in (0, 1, 1)]
+    draw.shuffle(shapes)
+    trace, *sizes = symbols(**dict(zip(("batch", "height", "width"), shapes[0], strict=False)))
+    w = draw.eight_bit((groups * inputs, n) if is_product else (n, *window, inputs))
+    names = ("a_zero_point", "b_zero_point") if is_product else ("x_zero_point", "w_zero_point")
+    terms = dict(zip(names, (draw.zero_point(dtype), draw.zero_point(w.dtype, [(n,)])), strict=True))
+    terms |= {"bias": draw.bias(n, dtype)} | ({} if is_product else geometry | {"groups": groups})
+    arrays = [draw.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape).astype(dtype) for shape in shapes]
+    define, layer = (oracle.matmul, build.product) if is_product else (oracle.conv2d, build.convolution)
+    sums = [define(x, w, **terms, output=lowp.Accumulator(np.int64)) for x in arrays]
+    stage, x = draw.stage(sums[0]), placeholder("x", [*sizes, groups * inputs], dtype)
+    model = Model([x], [layer(x, constant(w), **terms, output=stage)], trace)
+    for array, exact in zip(arrays, sums, strict=True):
+        try:
+            expected = oracle.staged(exact, stage)
+        except OverflowError:
+            pytest.raises(OverflowError, model.run, array)
+        else:
+            oracle.assert_same(model.run(array)[0], expected)
+
+
+def test_random_layers(kernel, machine):
+    for seed in range(24):
+        machine(1 + seed % 3)
+        check_random_layer(Draw(seed))
 
 
 def check_products(sizes, first):
