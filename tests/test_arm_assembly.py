@@ -14,7 +14,7 @@ from lowp._cpu.llvm import jit
 from lowp._cpu.ops.depthwise.driver import depthwise, tile_bundles
 from lowp._cpu.ops.product.panel import panels
 from lowp._cpu.ops.stage import StageKind
-from lowp._cpu.python.entry import entry
+from lowp._cpu.runtime.pool import pool_code
 
 pytestmark = pytest.mark.other_cpus
 MODEL = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/arm_model.py"))
@@ -30,7 +30,7 @@ CORES = {
 
 
 def assembly(generator, kernel, *variant, core="generic", triple=MODEL["TRIPLE"]):
-    subject = MICROKERNELS[kernel].isa if generator in (depthwise, entry) else MICROKERNELS[kernel]
+    subject = MICROKERNELS[kernel].isa if generator in (depthwise, pool_code) else MICROKERNELS[kernel]
     return jit.assembly(generator, subject, *variant, target=jit.Target(triple, core))
 
 
@@ -84,17 +84,18 @@ def test_the_peak_loop_runs_the_multiply_that_tiles_do(kernel):
 
 def test_scheduling_for_a_newer_core_adds_none_of_its_instructions():
     assert "smmla" not in mnemonics(assembly(tiles, "neon_dot", 2, core="neoverse-v2"))
-    for generator, *variant in (tiles, 1), (entry, "aarch64"):
+    for generator, *variant in (tiles, 1), (pool_code, "aarch64"):
         text = assembly(generator, "neon", *variant, core="neoverse-v2")
         assert not [name for name in mnemonics(text) if re.match(r"[su]dot|[su]mmla|cas|swp|ldadd|ldapr|ptrue", name)]
 
 
 def test_the_pool_acquires_and_releases():
-    text = assembly(entry, "neon", "aarch64")
+    text = assembly(pool_code, "neon", "aarch64")
     for function in ("serve", "share"):
         body = text.partition(f"\n{function}:")[2].partition(".Lfunc_end")[0]
         assert mnemonics(body).keys() >= {"ldar", "ldaxr", "stlxr", "isb"}
     assert not mnemonics(text).keys() & {"ldxr", "stxr"}  # the forms that order nothing
+    assert "cntvct_el0" in text.lower()  # the timer that every system lets a program read
 
 
 @pytest.mark.parametrize("kernel", CORES)

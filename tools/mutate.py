@@ -130,10 +130,10 @@ MUTATIONS = [
         "_cpu/runtime/pool.py",
         f"{_PROGRAMS} tests/process/test_float_modes.py",
         {
-            "pool: skips a task": ("set(next=first, end=end)", "set(next=first + 1, end=end)"),
+            "pool: skips a task": ("found.max(first)", "found.max(first + 1)"),
             "pool: skips the last dispatch": (
-                "stop_if((left == 0)",
-                "stop_if((left <= 1) & (executable.launches > 1) | (left == 0)",
+                "launches_begun == executable.launches",
+                "launches_begun == (executable.launches - 1).max(1)",
             ),
             "pool: keeps a thread's float mode": (
                 "seat.float_mode = float_mode.enter_default(code, self._architecture)\n\n",

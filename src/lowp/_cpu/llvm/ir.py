@@ -311,6 +311,12 @@ class Function:
         )
         return self.emit(result, instruction) if result else self.write(instruction)
 
+    def system_register(self, name: str) -> Value:
+        """Inline assembly would do, but llvmlite can parse none for a target other than the host."""
+        reader = "llvm.read_volatile_register.i64"
+        self.module.declarations[reader] = f"declare i64 @{reader}(metadata)"
+        return self.emit(I64, f'call i64 @{reader}(metadata !{{!"{name}"}})')
+
     def leave(self, value: Operand = 0) -> None:
         self.write(f"ret {self.value(value, self.result).typed}" if self.result else "ret void")
         self.write(f"{self._fresh('unreached')}:")

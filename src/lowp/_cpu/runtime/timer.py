@@ -17,7 +17,7 @@ def now(code: Function, architecture: str) -> Value:
     if architecture == "x86_64":
         return code.call("llvm.readcyclecounter", I64)
     if architecture == "aarch64":
-        return code.assembly("mrs $0, cntvct_el0", "=r", I64)
+        return code.system_register("cntvct_el0")
     return code.value(1)
 
 
@@ -26,5 +26,5 @@ def period(code: Function, architecture: str) -> Value:
     if architecture == "x86_64":
         return code.value(_X86_TICKS_PER_SECOND // _CHECKS_PER_SECOND)
     if architecture == "aarch64":
-        return code.assembly("mrs $0, cntfrq_el0", "=r", I64) // _CHECKS_PER_SECOND
+        return code.system_register("cntfrq_el0") // _CHECKS_PER_SECOND
     return code.value(0)
