@@ -83,7 +83,8 @@ def check_random_layer(draw):
         try:
             expected = oracle.staged(exact, stage)
         except OverflowError:
-            pytest.raises(OverflowError, model.run, array)
+            with pytest.raises(OverflowError):
+                model.run(array)
         else:
             oracle.assert_same(model.run(array)[0], expected)
 
