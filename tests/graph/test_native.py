@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 
+import graph_oracle
 import numpy as np
 import pytest
 from child import in_child
@@ -12,7 +13,7 @@ from guards import GuardedPolicy
 import lowp
 from lowp._cpu import kernels
 from lowp._cpu.runtime import memory
-from lowp._graph import build, functions, reference
+from lowp._graph import build, functions
 from lowp._graph.model import Model
 from lowp._graph.primitives import BOOL, CASTS, DTYPES, FLOAT32, INT32, NARROW, NUMBERS, PRIMITIVES
 from lowp._graph.sizes import Trace, bind, traced
@@ -57,7 +58,7 @@ def bits(array):
 
 def check(model, *arrays):
     bindings = bind((x.shape for x in model.inputs), (x.shape for x in arrays))
-    expected = reference.run(model.outputs, dict(zip(model.inputs, arrays, strict=True)), bindings)
+    expected = graph_oracle.run(model.outputs, dict(zip(model.inputs, arrays, strict=True)), bindings)
     for tensor, found, wanted in zip(model.outputs, model.run(*arrays), expected, strict=True):
         assert found.flags.c_contiguous
         np.testing.assert_array_equal(bits(found), bits(wanted), err_msg=repr(tensor), strict=True)

@@ -3,7 +3,6 @@
 import gc
 import signal
 import sys
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,11 +40,17 @@ def test_a_chain_is_one_step_and_a_range_joins_its_producer():
 
     model, x = rows_model(layer), RNG.random((2000, 48), np.float32)
     assert kinds(model, x) == ["reduce", "reduce", "map"]
-    start = time.perf_counter()
-    first, second, _ = model.explain(x)
-    assert time.perf_counter() - start > first.seconds > second.seconds > 0
+    first, *_ = model.explain(x)
     assert first.native
     assert first.operators == (Source("norm", "LayerNormalization"),)
+
+
+def test_each_step_is_given_its_own_time(monkeypatch):
+    model = rows_model(lambda x: functions.dynamic_quantize(functions.softmax(x))[:1])
+    x = RNG.random((2000, 48), np.float32)
+    assert [0 <= step.seconds < np.inf for step in model.explain(x)] == [True] * 3
+    monkeypatch.setattr("lowp._cpu.models.time_steps", lambda *_: [3.0, 1.0, 2.0])
+    assert [step.seconds for step in model.explain(x)] == [3, 1, 2]
 
 
 def test_views_pads_and_widening_cost_no_step():

@@ -1,8 +1,9 @@
 """The session's interface, and what it says of bad files and feeds."""
 
+import cProfile
 import subprocess
 import sys
-import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -188,13 +189,19 @@ ABSURD = {
 
 
 @pytest.mark.parametrize("name", ABSURD)
-def test_an_absurd_model_is_refused_quickly(name):
+def test_an_absurd_model_is_refused_with_little_work_and_memory(name):
     m = Model()
     ABSURD[name](m, m.random_input("int8", (1, 2, 2, 1)))
-    start = time.process_time()
-    with pytest.raises(ValueError, match=r"damaged|not valid"):
-        lowp.tflite.Session(bytes(m))
-    assert time.process_time() - start < 1
+    content, load = bytes(m), lowp.tflite.Session  # the import is not counted
+    tracemalloc.start()
+    try:
+        with cProfile.Profile() as profile, pytest.raises(ValueError, match=r"damaged|not valid"):
+            load(content)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sum(function.callcount for function in profile.getstats()) < 100_000
+    assert peak_bytes < 2**24
 
 
 def damage(content, random):

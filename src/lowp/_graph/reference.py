@@ -1,4 +1,7 @@
-"""Every operator in NumPy: the definition that native code equals, the constant folder, and the tests' oracle."""
+"""Every operator in NumPy: the definition that native code equals, and the constant folder.
+
+Integer products and convolutions are defined by lowp's public calls, since NumPy's are too slow to fold a layer.
+"""
 
 from __future__ import annotations
 
