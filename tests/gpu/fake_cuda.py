@@ -318,12 +318,12 @@ class FakeDriver:
 
     @api(c_void_p, c_int, c_uint, *[c_void_p] * 5, c_int, c_int, c_int, c_int)
     def cuTensorMapEncodeTiled(self, result, dtype, rank, address, sizes, strides, box, steps, *modes):
-        # The reference also wants `result` aligned to 64 bytes. That memory is cuda-bindings' own, and often is not.
         need(self.capabilities[self.context.ordinal] >= 90, NOT_SUPPORTED)
         interleave, swizzle, promotion, fill = modes
         need((dtype, rank, interleave, swizzle, fill) == (0, 2, 0, 3, 0), NOT_SUPPORTED)  # bytes, swizzled by 128
         sizes, pitch = list((c_uint64 * 2).from_address(sizes)), c_uint64.from_address(strides).value
         box, steps = list((c_uint32 * 2).from_address(box)), list((c_uint32 * 2).from_address(steps))
+        need(result % 64 == 0)
         need(address and address % 16 == 0 and 0 <= promotion <= 3)
         need(all(0 < size <= 2**32 for size in sizes))
         need(pitch % 16 == 0 and sizes[0] <= pitch < 2**40)

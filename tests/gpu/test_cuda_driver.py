@@ -9,7 +9,7 @@ import pytest
 from lowp import gpu
 from lowp.gpu import _choice
 from lowp.gpu._cuda.driver import DriverError, bindings, call, survey
-from lowp.gpu._cuda.launch import Launch, Pointer, TensorMap
+from lowp.gpu._cuda.launch import Launch, Pointer, TensorMap, _tensor_map_encoder
 from lowp.gpu._cuda.plain_kernels import LineSums
 
 X = np.ones((2, 2), np.float32)
@@ -97,6 +97,13 @@ def encode(address=4096, rows=8, depth=16, pitch=16, tile_rows=8):
     return TensorMap(Pointer(0), rows, depth, pitch, tile_rows).encode(address)
 
 
+def encode_into(offset):
+    room, sizes, steps = np.zeros(512, np.uint8).ctypes, np.uint64([16, 8]).ctypes, np.uint32([16, 8, 1, 1]).ctypes
+    target = room.data + -room.data % 128 + offset
+    if status := _tensor_map_encoder()(target, 0, 2, 4096, sizes, sizes, steps, steps.data + 8, 0, 3, 0, 0):
+        raise DriverError("cuTensorMapEncodeTiled", bindings().CUresult(status))
+
+
 REFUSALS = {
     "no bytes": (lambda _: call("cuMemAlloc", 0), "INVALID_VALUE"),
     "a stray free": (lambda _: call("cuMemFree", 4096), "INVALID_VALUE"),
@@ -109,6 +116,7 @@ REFUSALS = {
     "a tall grid": (lambda d: launch(d, grid=(1, 65536, 1)), "INVALID_VALUE"),
     "the wrong block": (lambda d: launch(d, block=(128, 1, 1)), "INVALID_VALUE"),
     "shared memory not asked for": (lambda d: launch(d, shared_bytes=2**16), "INVALID_VALUE"),
+    "a map in misaligned memory": (lambda _: encode_into(16), "INVALID_VALUE|NOT_SUPPORTED"),
     "a misaligned map": (lambda _: encode(address=4100), "INVALID_VALUE|NOT_SUPPORTED"),
     "a map's odd pitch": (lambda _: encode(pitch=24), "INVALID_VALUE|NOT_SUPPORTED"),
     "an empty map": (lambda _: encode(rows=0), "INVALID_VALUE|NOT_SUPPORTED"),
@@ -128,4 +136,6 @@ def test_the_stand_in_needs_a_context_and_then_takes_sound_calls(cuda_device):
     with pytest.raises(DriverError, match="INVALID_CONTEXT"):
         call("cuMemAlloc", 64)
     cuda_device.call(launch, cuda_device)
-    assert not cuda_device.chip.hopper or cuda_device.call(encode)
+    if cuda_device.chip.hopper:
+        cuda_device.call(encode)
+        cuda_device.call(encode_into, 64)

@@ -137,6 +137,11 @@ def test_uint32_holds_what_int32_cannot():
         gpu.matmul(a, b)
 
 
+def test_a_sum_that_fits_only_once_it_is_centred():
+    a, b = np.full((1, 70_000), 255, np.uint8), np.full((70_000, 1), -128, np.int8)
+    assert gpu.prepare(b, a_zero_point=128)(a).item() == 70_000 * 127 * -128
+
+
 def test_no_depth_leaves_the_bias():
     a, b = np.zeros((2, 0), np.uint8), np.zeros((0, 3), np.uint8)
     assert gpu.matmul(a, b, a_zero_point=9, bias=[1, 2, 3]).tolist() == [[1, 2, 3]] * 2

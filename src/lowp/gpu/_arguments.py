@@ -20,7 +20,7 @@ from lowp._spec.problem import (
     check_weights,
     product_sizes,
 )
-from lowp._spec.stages import RAW_SUMS, Accumulator, FixedPoint, IntegerScale, Stage
+from lowp._spec.stages import RAW_SUMS, STAGES, Accumulator, FixedPoint, IntegerScale, Stage
 from lowp.gpu._array import DeviceArray, as_host_or_device, check_operand_dtype
 from lowp.gpu._plan import FloatProblem
 
@@ -64,7 +64,7 @@ def _snapshot_number(value: Any) -> Hashable:
 def snapshot(options: Options) -> Hashable | None:
     """Something that is equal only for options that check and plan alike, or None for those too odd or large."""
     alpha, beta, c, a_zero_point, b_zero_point, bias, output = options
-    if not isinstance(output, Stage):
+    if not isinstance(output, STAGES):
         return None
     try:
         numbers = tuple(map(_snapshot_number, (alpha, beta, a_zero_point, b_zero_point, bias)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,14 @@ from lowp.gpu._cuda.ptx import Kernel, Module
 from lowp.gpu._cuda.tensor_tiles import SLICE_BYTES
 
 _MOST_TENSOR_MAPS = 64  # for each parameter
+
+
+@functools.cache
+def _tensor_map_encoder() -> Any:
+    """The driver wants a tensor map aligned to 64 bytes or more, and cuda-bindings' own wrapper aligns it to 16."""
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    prototype = ctypes.CFUNCTYPE(number, pointer, number, ctypes.c_uint32, *[pointer] * 5, *[number] * 4)
+    return prototype(int(call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0)))  # as of CUDA 12.0
 
 
 class Pointer(NamedTuple):
@@ -33,22 +42,28 @@ class TensorMap(NamedTuple):
     pitch: int
     tile_rows: int
 
-    def encode(self, address: int) -> Any:
-        cuda = bindings()
-        return call(
-            "cuTensorMapEncodeTiled",
+    def encode(self, address: int) -> ctypes.Array:
+        """The 128 bytes that describe it to a kernel."""
+        cuda, pair64, pair32 = bindings(), ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+        room = ctypes.create_string_buffer(256)
+        encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
+        status = _tensor_map_encoder()(
+            encoded,
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             2,
             address,
-            [cuda.cuuint64_t(self.depth), cuda.cuuint64_t(self.rows)],
-            [cuda.cuuint64_t(self.pitch)],
-            [cuda.cuuint32_t(SLICE_BYTES), cuda.cuuint32_t(self.tile_rows)],
-            [cuda.cuuint32_t(1), cuda.cuuint32_t(1)],
+            pair64(self.depth, self.rows),
+            pair64(self.pitch),
+            pair32(SLICE_BYTES, self.tile_rows),
+            pair32(1, 1),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
+        if status:
+            raise DriverError("cuTensorMapEncodeTiled", cuda.CUresult(status))
+        return encoded
 
 
 Argument = int | float | Pointer | TensorMap
@@ -93,7 +108,7 @@ class LoadedLaunch:
                 if len(encoded) >= _MOST_TENSOR_MAPS:
                     encoded.clear()
                 encoded[address] = matrix.encode(address)
-            self._places[slot] = encoded[address].getPtr()
+            self._places[slot] = ctypes.addressof(encoded[address])
         (status,) = self._launch(*self._arguments)
         if status:
             raise DriverError("cuLaunchKernel", status)

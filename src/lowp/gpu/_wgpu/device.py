@@ -73,8 +73,10 @@ class WgpuDevice(Device):
             binding_alignment=max(limits["min-storage-buffer-offset-alignment"], UNIT),
             workgroups=limits["max-compute-workgroups-per-dimension"],
         )
+        threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
         self.capacity = Capacity(
-            threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            # On Metal, a shader that needs many registers may get fewer threads than the device's limit.
+            threads=min(threads, 256) if adapter.backend == "metal" else threads,
             shared_bytes=limits["max-compute-workgroup-storage-size"],
             busy_workgroups=_BUSY_WORKGROUPS[adapter.kind],
         )
