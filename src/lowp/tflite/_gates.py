@@ -1,6 +1,7 @@
 """The sigmoid and tanh of an integer LSTM: gemmlowp's 16-bit arithmetic, worked out here for every input.
 
-In the format Qn, the integer 2**(15 - n) stands for 1. A table is indexed by its int16 input plus `MIDDLE`.
+In the format Qn, the integer 2**(15 - n) stands for 1. A table is indexed by the magnitude of its int16 input.
+Each function is symmetric: a negative input gives the function's *mirror* less the table's entry.
 """
 
 from __future__ import annotations
@@ -10,9 +11,11 @@ from functools import cache
 
 import numpy as np
 
-MIDDLE = 2**15
+_HALF_RANGE = 2**15
 _ALMOST_ONE = 2**15 - 1  # in Q0
 _ONE_IN_Q2 = 2**13
+SIGMOID_MIRROR, TANH_MIRROR = _ALMOST_ONE, 0
+TANH_START = _HALF_RANGE + 1  # in `gate_table`
 
 
 def _fixed(real: float, integer_bits: int) -> int:
@@ -29,12 +32,12 @@ def _shift_right(x: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _saturate(x: np.ndarray) -> np.ndarray:
-    return x.clip(-MIDDLE, _ALMOST_ONE)
+    return x.clip(-_HALF_RANGE, _ALMOST_ONE)
 
 
 def _exp_of_negatives(integer_bits: int) -> np.ndarray:
     """In Q0, for the inputs from -1 down: a series about -1/8 for the last quarter, then a factor for each bit."""
-    x, quarter = -np.arange(1, MIDDLE + 1, dtype=np.int32), _fixed(1 / 4, integer_bits)
+    x, quarter = -np.arange(1, _HALF_RANGE + 1, dtype=np.int32), _fixed(1 / 4, integer_bits)
     last_quarter = (x & quarter - 1) - quarter
     offset = (last_quarter << integer_bits) + _fixed(1 / 8, 0)
     square = _times(offset, offset)
@@ -49,27 +52,33 @@ def _exp_of_negatives(integer_bits: int) -> np.ndarray:
 
 def _two_over_one_plus(x: np.ndarray) -> np.ndarray:
     """From Q0 to Q2, by three of Newton's steps."""
-    half = (x + MIDDLE) >> 1
+    half = (x + _HALF_RANGE) >> 1
     estimate = _fixed(48 / 17, 2) + _times(half, _fixed(-32 / 17, 2))
     for _ in range(3):
         estimate = estimate + (_times(estimate, _ONE_IN_Q2 - _times(half, estimate)) << 2)
     return estimate
 
 
-def _table(of_negatives: np.ndarray, of_zero: int, of_positives: np.ndarray) -> np.ndarray:
-    """Both halves are in order of magnitude."""
-    return np.concatenate([of_negatives[::-1], [of_zero], of_positives[:-1]]).astype(np.int16)
+def _table(of_zero: int, of_positives: np.ndarray) -> np.ndarray:
+    return np.concatenate([[of_zero], of_positives]).astype(np.int16)
 
 
 @cache
 def tanh_table(integer_bits: int) -> np.ndarray:
     """To Q0. The same integers with one more integer bit are twice the input."""
     y = _saturate((_two_over_one_plus(_exp_of_negatives(integer_bits + 1)) - _ONE_IN_Q2) << 2)
-    return _table(-y, 0, y)
+    return _table(0, y)
+
+
+@cache
+def cell_table(integer_bits: int) -> np.ndarray:
+    """tanh's, up to the entry that all larger inputs share."""
+    table = tanh_table(integer_bits)
+    return table[: np.flatnonzero(table != table[-1])[-1] + 2].copy()
 
 
 @cache
 def gate_table() -> np.ndarray:
     """From Q3 to Q0: the sigmoid's table, and then tanh's, so that one look-up serves all the gates."""
     y = _saturate(_two_over_one_plus(_exp_of_negatives(3)) << 1)
-    return np.concatenate([_table(_ALMOST_ONE - y, 2**14, y), tanh_table(3)])
+    return np.concatenate([_table(2**14, y), tanh_table(3)])

@@ -12,13 +12,13 @@ import tflite
 
 from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64
-from lowp._graph.tensor import Coding, Tensor, clip, constant, select
+from lowp._graph.tensor import Coding, Tensor, clip, constant, minimum, select
 from lowp._spec.checks import limits
 from lowp._spec.stages import FixedPoint
 from lowp.tflite import _dynamic
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, shift_right, times
 from lowp.tflite._floats import activate
-from lowp.tflite._gates import MIDDLE, gate_table, tanh_table
+from lowp.tflite._gates import SIGMOID_MIRROR, TANH_MIRROR, TANH_START, cell_table, gate_table
 from lowp.tflite._node import Node, Translator, Unsupported, coding_of
 
 MAX_STEPS = 4096
@@ -117,7 +117,7 @@ class _IntegerLayer(_Layer):
             raise ValueError(f"its cell state's scale, {cell_scale}, must be a power of two from 2**-15 to 2**-9")
         self._cell_clip = _clip_in_codes(options.CellClip(), cell_scale, INT16)
         self._recurrent = self._gate_product(self.recurrent_weights, self._output, None, INT32)
-        self._gate_table, self._cell_table = constant(gate_table()), constant(tanh_table(self._cell_bits))
+        self._gate_table, self._cell_table = constant(gate_table()), constant(cell_table(self._cell_bits))
         self._rows_at_once = batch if node.kind == "LSTM" or options.TimeMajor() else 1
 
     def _gate_product(
@@ -160,14 +160,16 @@ class _IntegerLayer(_Layer):
         if gate in self.peepholes:
             y = _saturated(y + self._peephole(gate, cell))
         y = self._normalized(y, gate) if self.has_norm else y
-        return build.gather(self._gate_table, y + _table_middle(gate)).cast(INT32)
+        start, mirror = _gate_function(gate)
+        return _mirrored(build.gather(self._gate_table, abs(y) + start), y, mirror)
 
     def _gates(self, sums: Tensor) -> Callable[[int, Tensor], Tensor]:
         """A function of a gate's number and the cells."""
         if self.peepholes or self.has_norm:
             return partial(self._gate, sums)
-        joined = build.gather(self._gate_table, sums + np.repeat([*map(_table_middle, self.gates)], self.cells))
-        return lambda gate, _: self.part(joined, gate).cast(INT32)
+        starts = np.repeat([_gate_function(gate)[0] for gate in self.gates], self.cells)
+        joined = build.gather(self._gate_table, abs(sums) + starts)
+        return lambda gate, _: _mirrored(self.part(joined, gate), self.part(sums, gate), _gate_function(gate)[1])
 
     def step(self, input_terms: Tensor, state: _State) -> _State:
         gate = self._gates(_saturated(input_terms.cast(INT32) + self._recurrent(state.output)))
@@ -176,7 +178,8 @@ class _IntegerLayer(_Layer):
         admit = gate(_INPUT, cell) if _INPUT in self.gates else (2**15 - 1) - forget
         cell = shift_right(forget * cell, 15) + shift_right(admit * gate(_CELL, cell), 15 + self._cell_bits)
         cell = _limited(_saturated(cell), self._cell_clip)
-        squashed = build.gather(self._cell_table, cell + MIDDLE).cast(INT32)
+        magnitude = minimum(abs(cell), self._cell_table.shape[0] - 1)
+        squashed = _mirrored(build.gather(self._cell_table, magnitude), cell, TANH_MIRROR)
         hidden = rescale(gate(_OUTPUT, cell) * squashed, Multiplier.of(np.float32(2**-30 / float(self._hidden.scale))))
         return _State(self._projected(hidden), cell.cast(INT16))
 
@@ -201,8 +204,13 @@ def _columns(weights: list[Tensor]) -> Tensor:
     return build.transpose(_dynamic.stacked(weights), (1, 0))
 
 
-def _table_middle(gate: int) -> int:
-    return 3 * MIDDLE if gate == _CELL else MIDDLE
+def _gate_function(gate: int) -> tuple[int, int]:
+    """Where it starts in the gates' table, and its mirror."""
+    return (TANH_START, TANH_MIRROR) if gate == _CELL else (0, SIGMOID_MIRROR)
+
+
+def _mirrored(entries: Tensor, x: Tensor, mirror: int) -> Tensor:
+    return select(x < 0, mirror - entries.cast(INT32), entries.cast(INT32))
 
 
 def _saturated(x: Tensor) -> Tensor:
