@@ -6,21 +6,20 @@ import numpy as np
 import onnx
 import pytest
 from emulated.small_models import BUILDERS
-from export.linking import KERNELS_HERE, NEEDS_C, export, macro, succeed
+from export.bounds import check_bounds
+from export.linking import KERNELS_HERE, NEEDS_C, export, size_flags, succeed
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx_models.building import codes, parsed
 from tflite_models.building import Model
 
-import lowp
 from lowp._cli import main
 from lowp._cpu import host, kernels, programs
 from lowp._cpu.llvm import jit
-from lowp._cpu.llvm.records import WORD
 from lowp._cpu.ops.product.plan import MAX_SLICE_DEPTH
-from lowp._cpu.runtime.records import Executable
 from lowp._export.tables import Data
 from lowp._export.targets import exported
+from lowp._model_files import open_session
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing in this model")
 PRODUCT = "g (int8[batch, rows, 64] x) => (int32[batch, rows, 256] y) { y = MatMulInteger(x, w) }"
@@ -68,19 +67,11 @@ def test_a_constant_keeps_its_strides(rows, columns, is_broadcast):
     np.testing.assert_array_equal(np.ndarray(view.shape, view.dtype, data.bytes, start, view.strides), view)
 
 
-@pytest.mark.parametrize("name", ["classifier.onnx", "block.tflite"])
-def test_the_object_and_the_workspace_keep_their_bounds(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("LOWP_KERNEL", KERNELS_HERE[0])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_the_object_and_the_workspace_keep_their_bounds(name, tmp_path):
     feeds = BUILDERS[name](tmp_path / name)
-    session = (lowp.onnx if name.endswith("onnx") else lowp.tflite).Session(tmp_path / name, threads=1)
-    session.run(None, feeds)
-    image = session._runner.whole.bound.plan.image
-    export(
-        tmp_path / name, tmp_path, *(f"--size={key}=1x{'x'.join(map(str, x.shape[1:]))}" for key, x in feeds.items())
-    )
-    assert (tmp_path / "net.o").stat().st_size <= sum(x.nbytes for x in image.constants) + 300_000
-    if session_bytes := image.words[Executable.offset("workspace_bytes") // WORD]:  # which is 0 while it is a formula
-        assert int(macro(tmp_path, "NET_WORKSPACE_BYTES")) <= session_bytes
+    export(tmp_path / name, tmp_path, "--target", "aarch64-linux-gnu", *size_flags(feeds))
+    check_bounds(tmp_path, open_session(tmp_path / name), feeds, "aarch64-linux-gnu", None)
 
 
 @pytest.mark.parametrize(("size", "shape"), [("rows=7", [1, 7]), ("x=2x3x64", [2, 3])])

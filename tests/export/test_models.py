@@ -1,7 +1,9 @@
 """An exported model, linked with a C program, gives the session's bits."""
 
 import platform
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -130,6 +132,20 @@ def test_a_cpu_that_lacks_the_kernel_is_an_error_code(name, cpu, runs, tmp_path)
             assert (status, y) == (0, np.int32(10).tobytes())
         else:
             assert status == int(macro(tmp_path / "out put", "NET_UNSUPPORTED_CPU"))
+
+
+def test_the_manuals_program(tmp_path):
+    m = cases.Model()
+    x = m.random_input("int8", (1, 40))
+    m.add("QUANTIZE", [x], m.tensor("int8", 0.0625, -3))
+    (tmp_path / "model.tflite").write_bytes(bytes(m))
+    export(tmp_path / "model.tflite", tmp_path)
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text()
+    (tmp_path / "main.c").write_text("".join(re.findall(r"^```c\n(.*?)^```", page, re.M | re.S)))
+    succeed("cc", "main.c", "net.o", "-o", "classify", cwd=tmp_path)
+    ((y,),) = open_session(tmp_path / "model.tflite").run(None, m.feeds)
+    printed = succeed(tmp_path / "classify", input=m.feeds[x.name].tobytes()).stdout.decode()
+    assert printed == f"class {y.argmax()}, score {(int(y.max()) + 3) / 16:g}\n"
 
 
 TWO_MODELS = """

@@ -1,8 +1,11 @@
 """Published models give the session's bits here and on emulated Arm CPUs. It needs qemu-user and a cross compiler."""
 
+import platform
+
 import numpy as np
 import pytest
 from emulated.launch import ONLY_IF_ASKED, PROJECT
+from export.bounds import check_bounds
 from export.linking import KERNELS_HERE, RESET, Program, export, macro, replies, size_flags
 
 from lowp._bench.feeds import random_feeds
@@ -49,15 +52,16 @@ def case(request):
     results = session.run(None, stream[0])
     expected = replies(session, [RESET, *stream])
     assert len(set(expected[-1][1])) > 20, "the model saturates, which would hide a difference"
-    return path, [RESET, *stream], results, expected
+    return path, session, [RESET, *stream], results, expected
 
 
 @pytest.mark.parametrize("name", [*KERNELS_HERE, *ARM])
 def test_the_sessions_bits(case, name, tmp_path):
-    path, stream, results, expected = case
+    path, session, stream, results, expected = case
     cpu, older_cpu = ARM.get(name, (None, None))
-    target = ["--target", "aarch64-linux-gnu"] if cpu else []
-    export(path, tmp_path, "--kernel", name, *target, *size_flags(stream[1]))
+    triple = f"{'aarch64' if cpu else platform.machine()}-linux-gnu"
+    export(path, tmp_path, "--target", triple, "--kernel", name, *size_flags(stream[1]))
+    check_bounds(tmp_path, session, stream[1], triple, name)
     program = Program(tmp_path, stream[1], results, cpu and "aarch64")
     assert program.run(stream, cpu=cpu) == expected
     assert program.run(stream, threads=3, cpu=cpu) == expected
