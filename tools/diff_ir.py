@@ -58,6 +58,8 @@ VARIANTS: dict[str, list[Any]] = {
         (5, 5, False, 32, True, 2, 1),  # Q5_K
     ],
     "height": [1, 4],
+    "cell": [((("load", "float32", (), 0), ("load", "float32", (), 2), ("add", "float32", (0, 1), 0)), (2,), 1, 1)],
+    "dtype": ["float32", "int64"],
     "arithmetic": [(False, True), (True, False)],
     "segment": [16, 32],
     "widths": [(64, 32, 16, 8, 4, 2, 1, 0), (4,)],

@@ -52,7 +52,7 @@ def test_an_error_in_a_run_escapes_the_names_of_nodes_inputs_and_sizes():
     ("domain", "kind", "advice"),
     [
         (MICROSOFT, "NhwcMaxPool", "onnxruntime has not optimized"),
-        (MICROSOFT, "DynamicQuantizeLSTM", "another quantized copy.*op_types_to_quantize"),
+        (MICROSOFT, "QOrderedMatMul", "another quantized copy.*op_types_to_quantize"),
         (MICROSOFT, "QMoE", "another quantized copy"),
         ("mine", "Layer", "custom operator"),
         ("theirs", "Layer", "imports no opset"),

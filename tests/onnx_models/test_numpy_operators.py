@@ -173,11 +173,11 @@ def test_unsqueeze_takes_its_axes_in_any_order(axes):
 )
 def test_recurrent_layers_are_right_or_refused(op_type, gates, activations, opset):
     rng = np.random.default_rng(0)
-    feeds = {"x": scales(rng, (5, 2, 3), around=1)}
-    weights = {"w": scales(rng, (2, 4 * gates, 3)), "r": scales(rng, (2, 4 * gates, 4)), "b": None}
+    weights = {"w": scales(rng, (2, 4 * gates, 3)), "r": scales(rng, (2, 4 * gates, 4))}
+    feeds = {"x": scales(rng, (5, 2, 3), around=1), **weights}  # weights that are fed keep it in NumPy
 
     def run(lengths=(5, 5), **options):
-        constants = weights | {"lengths": np.int32(lengths)}
+        constants = {"b": None, "lengths": np.int32(lengths)}
         return both(op_type, feeds, constants, opset=opset, hidden_size=4, direction="bidirectional", **options)
 
     np.testing.assert_allclose(*run(activations=2 * activations), atol=1e-6, strict=True)

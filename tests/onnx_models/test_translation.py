@@ -90,7 +90,7 @@ def encoder(rng, positions):
         ("places = Range(zero, tokens, one)", []),
         ("places = Slice(all_places, zeros, lengths)", []),
         ("counts = CumSum(mask, one) back = Neg(mask) places = GatherElements<axis = 1>(counts, back)", []),
-        ("places = CumSum<reverse = 1>(mask, one)", ["CumSum"]),
+        ("places = CumSum<reverse = 1>(mask, one)", []),
     ],
 )
 def test_a_new_length_or_batch_size_is_not_translated_again(rng, graphs, positions, numpy_nodes):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lowp._cpu import models as cpu
+from lowp._cpu.dynamic_convolutions import DynamicConvolution
 from lowp._graph import ops
 from lowp._graph.fusion import Call
 from lowp._graph.loops import Loop
@@ -174,9 +175,13 @@ class Lowering:
         return ops.Native("product", product.lower, product.form, product.constants, lambda: product.overflow_message)
 
     def _convolution(self, call: Call, op: ops.Convolution) -> ops.Native:
-        w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:])
+        w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:3])
         assert w is not None
-        assert zero_point is not None
+        if zero_point is None:
+            dtype = call.tensor.inputs[0].dtype
+            late = DynamicConvolution(self.kernel, dtype, w, op.window, op.w_zero_point, op.bias, op.output)
+            key = late.form and (late.form, form(op.sizes))
+            return ops.Native("convolution", late.lower_windows, key, late.constants, lambda: late.overflow_message)
         terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
         convolution = cpu.Convolution(self.kernel, w, op.window, op.groups, *terms)
         return ops.Native("convolution", convolution.lower, overflow_message=lambda: convolution.overflow_message)
@@ -238,7 +243,7 @@ class Lowering:
             message = step.overflow_message()
             nodes = (
                 ", ".join(f"node {name!r} ({kind})" for name, kind in step.label)
-                if message or step.name in ("append", "gather")
+                if message or step.name in ("append", "gather", "scatter")
                 else ""
             )
             dispatches += [(dispatch, cpu.Blame(nodes, message)) for dispatch in lowered]

@@ -132,11 +132,14 @@ def _pool(op: ops.Pool, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return result
 
 
-def _gather(op: ops.Gather, data: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    size = data.shape[op.axis]
+def check_indices(indices: np.ndarray, size: int) -> None:
     if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < size:
         found = indices.min() if indices.min() < 0 else indices.max()
         raise IndexError(f"an index must be from 0 to {size - 1}, but is {found}; check the model's inputs")
+
+
+def _gather(op: ops.Gather, data: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    check_indices(indices, data.shape[op.axis])
     return data.take(indices, op.axis)
 
 

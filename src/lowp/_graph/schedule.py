@@ -57,11 +57,13 @@ def _without_widening(tensor: Tensor, op: ops.Pool) -> Tensor:
 
 
 def _without_late_terms(tensor: Tensor, op: ops.Convolution) -> Tensor:
-    """Filters are packed with their zero point and stage, so those that come with a run are applied around them."""
+    """Filters in groups are packed with their zero point and stage, so those of a run are applied around them."""
     x, w, zero_point, *factor = tensor.inputs
     if zero_point.value is None:
         if x.dtype == INT16:
             raise NotImplementedError("a convolution of int16 needs a constant zero point; quantize it statically")
+        if op.groups == 1:
+            return tensor
         x, zero_point = x.cast(INT16) - zero_point.cast(INT16), constant(0, zero_point.dtype)
     if not factor:
         return tensor if x is tensor.inputs[0] else replace(tensor, inputs=(x, w, zero_point))
@@ -295,6 +297,10 @@ class Schedule:
         place, op = self._fusion.place, tensor.op
         if isinstance(op, ops.Operator):
             return tuple(self._adjoining(x, op.contiguous_axis(i), tensor) for i, x in enumerate(tensor.inputs))
+        if isinstance(op, ops.Convolution) and tensor.inputs[2].value is None:
+            return self._adjoining(tensor.inputs[0], -1, tensor), *(
+                place(x).broadcast((1, 1)) for x in tensor.inputs[2:]
+            )
         if isinstance(op, ops.Convolution | ops.Pool | ops.BlockProduct):
             return (self._adjoining(tensor.inputs[0], -1, tensor),)
         if isinstance(op, ops.Product):

@@ -11,11 +11,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lowp._graph import build, ops, reference
+from lowp._graph.operators.float_convolution import FloatConvolution
 from lowp._graph.sizes import same
 from lowp._graph.tensor import Tensor, labelled
 from lowp.onnx._translate.movement import channels_first, channels_last, transpose_once
 
-_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
+# By rank. Sequences, which have three axes, are treated as images only if something convolves.
+_TO_NCHW = {3: (0, 2, 1), 4: (0, 3, 1, 2)}
 Item = TypeVar("Item")
 
 
@@ -23,12 +25,13 @@ def with_channels_last(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same values, with fewer transposes on the way."""
     new: dict[Tensor, Tensor] = {}
     tensors = reference.ordered(outputs)
-    if not any(map(_is_from_nhwc, tensors)):
+    convolves = any(isinstance(x.op, ops.Convolution | FloatConvolution) for x in tensors)
+    if not convolves and not any(_is_from_nhwc(x) and x.ndim == 4 for x in tensors):
         return list(outputs)
     for tensor in tensors:
         inputs = tuple(new[source] for source in tensor.inputs)
         rebuilt = tensor if inputs == tensor.inputs else replace(tensor, inputs=inputs)
-        if any(map(_is_from_nhwc, inputs)):
+        if any(_is_from_nhwc(x) and (convolves or x.ndim == 4) for x in inputs):
             with labelled(*tensor.label):
                 rebuilt = _before_its_transposes(rebuilt)
         new[tensor] = rebuilt
@@ -36,36 +39,37 @@ def with_channels_last(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _is_from_nhwc(x: Tensor) -> bool:
-    return isinstance(x.op, ops.Transpose) and x.op.axes == _TO_NCHW
+    return isinstance(x.op, ops.Transpose) and x.op.axes == _TO_NCHW.get(x.ndim)
 
 
 def _reordered(per_axis: Sequence[Item]) -> tuple[Item, ...]:
-    return tuple(per_axis[axis] for axis in _TO_NHWC)
+    return per_axis[0], *per_axis[2:], per_axis[1]
 
 
 def _before_its_transposes(x: Tensor) -> Tensor:
     op, inputs = x.op, x.inputs
     if isinstance(op, ops.Transpose):
         return transpose_once(inputs[0], op.axes)
-    if x.ndim != 4:
+    if x.ndim not in _TO_NCHW:
         return x
+    new_axes = _TO_NCHW[x.ndim]
     match op:
         case ops.Map() if any(_is_from_nhwc(source) and same(source.shape, x.shape) for source in inputs):
-            inputs = tuple(map(_broadcastable_in_nhwc, inputs))
+            inputs = tuple(_broadcastable_in_nhwc(source, x.ndim) for source in inputs)
         case ops.Concatenate():
-            op, inputs = ops.Concatenate(_TO_NCHW[op.axis]), tuple(map(channels_last, inputs))
+            op, inputs = ops.Concatenate(new_axes[op.axis]), tuple(map(channels_last, inputs))
         case ops.Gather() if inputs[1].ndim == 1:
-            op, inputs = ops.Gather(_TO_NCHW[op.axis]), (channels_last(inputs[0]), inputs[1])
+            op, inputs = ops.Gather(new_axes[op.axis]), (channels_last(inputs[0]), inputs[1])
         case ops.Pad():
             op, inputs = ops.Pad(_reordered(op.widths), op.value), (channels_last(inputs[0]),)
         case ops.Slice():
             op, inputs = ops.Slice(_reordered(op.starts), _reordered(op.steps)), (channels_last(inputs[0]),)
         case ops.Reduce() if 1 not in op.axes or len(op.axes) == 1:  # so that a sum keeps its order
-            op, inputs = ops.Reduce(op.kind, tuple(_TO_NCHW[axis] for axis in op.axes)), (channels_last(inputs[0]),)
+            op, inputs = ops.Reduce(op.kind, tuple(new_axes[axis] for axis in op.axes)), (channels_last(inputs[0]),)
         case _:
             return x
     return channels_first(replace(x, op=op, inputs=inputs, shape=_reordered(x.shape)))
 
 
-def _broadcastable_in_nhwc(x: Tensor) -> Tensor:
-    return channels_last(build.reshape(x, (*[1] * (4 - x.ndim), *x.shape))) if x.ndim else x
+def _broadcastable_in_nhwc(x: Tensor, rank: int) -> Tensor:
+    return channels_last(build.reshape(x, (*[1] * (rank - x.ndim), *x.shape))) if x.ndim else x

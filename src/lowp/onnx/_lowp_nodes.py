@@ -17,7 +17,14 @@ from lowp.onnx._translate.blocks import are_block_weights
 from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
 from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, has_integer_form, weight_axis
 
-_OF_ONNXRUNTIME = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm")
+_OF_ONNXRUNTIME = (
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+    "MatMulNBits",
+    "QAttention",
+    "QGemm",
+)
 _INTEGER_LAYERS = (
     *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
     *(f"com.microsoft.{name}" for name in _OF_ONNXRUNTIME),

@@ -118,6 +118,7 @@ _CORRECTED: dict[str, Callable[[Node], Operator]] = {
     "Identity": _identity,
     "MatMulInteger": _matmul_integer,
     "MaxPool": windows.max_pool,
+    "NonZero": lambda _: lambda x: [np.array(np.atleast_1d(x).nonzero(), np.int64)],
     "OneHot": lambda node: _with_scalars(node, 1),
     "Optional": _identity,
     "Pad": movement.padded,

@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose in float32, which take in a clip that follows them."""
+"""Conv and ConvTranspose in float32, which take in a clip that follows them, and STFT as such a convolution."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from lowp._graph.sizes import Shape
 from lowp._graph.tensor import Tensor
 from lowp.onnx._node import Node
 from lowp.onnx._translate.movement import as_images, channels_first
-from lowp.onnx._translate.values import Deferred, NoGraphForm, Value, known, real, tensor
+from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.values import Deferred, NoGraphForm, Value, integers, known, real, tensor
 from lowp.onnx._windows import kept_plane, plane, window_axes
+
+_LONGEST_FRAME = 2048  # the filters grow as its square
 
 
 @dataclass(eq=False)
@@ -65,3 +68,22 @@ def convolved(node: Node, x: Value, w: Value, bias: Value | None) -> Convolved:
     convolve = partial(function, as_images(images), *terms, groups=groups, **geometry)
     batch, *pixels, channels = convolve().shape
     return Convolved(convolve, (batch, channels, *pixels[-len(axes) :]))
+
+
+@translates("STFT")
+def stft(node: Node, signal: Value, step: Value, window: Value | None = None, length: Value | None = None) -> Value:
+    """Of real signals. torch leaves off their last axis, and onnxruntime allows that."""
+    weights = None if window is None else _constant(window)
+    taps = integers(length)[0] if length is not None else 0 if weights is None else weights.size
+    is_real = signal.ndim > 1 and signal.shape[2:] in ((), (1,))
+    if not is_real or not 0 < taps <= _LONGEST_FRAME or (weights is not None and weights.shape != (taps,)):
+        raise NoGraphForm
+    bins = taps // 2 + 1 if node.attribute("onesided", 1) else taps
+    quarter_turns = 4 * (np.outer(np.arange(bins), np.arange(taps)) % taps) / taps
+    angles = quarter_turns * (-np.pi / 2)
+    waves = np.stack([np.cos(angles), np.sin(angles)], 1)
+    waves = np.where(quarter_turns[:, None] % 1 == 0, waves.round(), waves)  # so that a real bin has no phase
+    filters = (waves if weights is None else waves * weights).astype(np.float32).reshape(2 * bins, 1, taps, 1)
+    batch, samples = signal.shape[:2]
+    y = float_convolution(build.reshape(real(signal), (batch, 1, samples, 1)), filters, stride=(1, integers(step)[0]))
+    return build.reshape(y, (batch, y.shape[2], bins, 2))

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowp._graph import build, functions, ops
 from lowp._graph.operators.count import consecutive
-from lowp._graph.primitives import INT32, INT64
+from lowp._graph.primitives import INT32
 from lowp._graph.sizes import Shape, Size, broadcast_shapes, count
 from lowp._graph.tensor import Tensor, clip, constant, select
 from lowp.onnx._node import Node
@@ -192,18 +192,6 @@ def from_the_start(places: Tensor, size: Size) -> Tensor:
     """ONNX counts a negative index from the end. One that is out of range stays as it is, for the error."""
     from_end = places + functions.size_as_tensor(size, places.dtype)
     return select((places < 0) & (from_end >= 0), from_end, places)
-
-
-@translates("GatherElements")
-def gather_elements(node: Node, x: Value, indices: Value) -> Value:
-    """Along the last axis, as RoBERTa looks up its token types."""
-    if build.check_axis(node.attribute("axis", 0), x.ndim) != x.ndim - 1 or indices.shape[:-1] != x.shape[:-1]:
-        raise NoGraphForm
-    *rows, size = x.shape
-    places, length = from_the_start(tensor(indices).cast(INT64), size), functions.size_as_tensor(size, INT64)
-    starts = build.reshape(functions.arange(count(rows), INT64), (*rows, 1)) * length
-    flat_places = select((places >= 0) & (places < length), starts + places, -1)
-    return gathered(reshaped(x, [count(x.shape)]), flat_places)
 
 
 def gathered(x: Value, places: Tensor, axis: int = 0) -> Value:

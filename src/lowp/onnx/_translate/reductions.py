@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from lowp._graph import build, functions
+from lowp._graph.operators.running_sum import running_sum
 from lowp._graph.primitives import FLOAT32, INT32, INT64, NUMBERS
 from lowp._graph.sizes import count
-from lowp._graph.tensor import Tensor, apply, fma, select
+from lowp._graph.tensor import Tensor, apply, fma
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import split_inputs
 from lowp.onnx._translate.movement import listed
@@ -17,7 +18,6 @@ from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import NoGraphForm, Sizes, Value, from_sizes, integers, real, sizes, tensor
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
-_LONGEST_RUNNING_COUNT = 512  # its work grows as the square
 
 
 def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -67,15 +67,16 @@ def product_of_sizes(node: Node, x: Value, axes: Value | None = None) -> Value:
 
 
 @translates("CumSum")
-def running_count(node: Node, x: Value, axis: Value) -> Value:
-    """Of short rows of integers, as RoBERTa numbers its tokens. Each result is a masked sum of its row."""
-    is_plain = x.dtype in (INT32, INT64) and not node.attribute("exclusive") and not node.attribute("reverse")
-    if not is_plain or integers(axis)[0] not in (-1, x.ndim - 1) or x.shape[-1] > _LONGEST_RUNNING_COUNT:
+def cumulative_sum(node: Node, x: Value, axis: Value) -> Value:
+    if x.dtype not in NUMBERS:
         raise NoGraphForm
-    *rows, length = x.shape
-    places = functions.arange(length, INT32)
-    terms = select(places <= build.reshape(places, (length, 1)), build.reshape(tensor(x), (*rows, 1, length)), 0)
-    return build.reshape(build.reduce("sum", terms, [-1]), x.shape)
+    along = build.check_axis(integers(axis)[0], x.ndim)
+    step = -1 if node.attribute("reverse") else 1
+    sums = running_sum(build.slice_axis(tensor(x), along, None, None, step), along)
+    if node.attribute("exclusive"):
+        shifted = build.pad(sums, [(int(each == along), 0) for each in range(x.ndim)], 0)
+        sums = build.slice_axis(shifted, along, 0, -1)
+    return build.slice_axis(sums, along, None, None, step)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from fractions import Fraction
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _GOES_UP: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda past: past > 0.5,
 }
 _EXACT_IN_FLOAT32 = 2**24
+_LARGEST_TERM = 2**10
 
 
 def _real(size: Size) -> Tensor:
@@ -54,10 +56,25 @@ class _Stretch(NamedTuple):
         raise NoGraphForm
 
 
+@lru_cache(maxsize=64)
+def _as_ratio(scale: np.float32) -> tuple[int, int, int]:
+    """A fraction, and the size below which multiplying by it and by `scale` in float32 give the same floor."""
+    top, bottom = Fraction(float(scale)).limit_denominator(_LARGEST_TERM).as_integer_ratio()
+    if not 0 < top < _LARGEST_TERM or np.float32(top / bottom) != scale:
+        return 0, 1, 0
+    if top / bottom == float(scale):
+        return top, bottom, _EXACT_IN_FLOAT32 // top
+    # Up to here rounding moves a product by less than 1 / bottom, so only a whole one can get another floor.
+    limit = _EXACT_IN_FLOAT32 // (4 * top)
+    olds = np.arange(0, limit, bottom)
+    wrong = olds[np.floor(scale * olds.astype(FLOAT32)) != olds * top // bottom]
+    return top, bottom, int(wrong.min(initial=limit))
+
+
 def _scaled_size(old: Size, scale: np.float32) -> Size:
-    """The floor of their product in float32. Where that is exact, the size can stay symbolic."""
-    top, bottom = float(scale).as_integer_ratio()
-    return old * top // bottom if top < 2**10 and old * top < _EXACT_IN_FLOAT32 else int(scale * np.float32(int(old)))
+    """The floor of their product in float32. Where a fraction gives the same, the size can stay symbolic."""
+    top, bottom, limit = _as_ratio(scale)
+    return old * top // bottom if old < limit else int(scale * np.float32(int(old)))
 
 
 def _stretches(node: Node, x: Value, scales: Value | None, targets: Value | None) -> Iterator[_Stretch]:
@@ -69,7 +86,7 @@ def _stretches(node: Node, x: Value, scales: Value | None, targets: Value | None
                 yield _Stretch(axis, x.shape[axis], size, _real(size) / _real(x.shape[axis]))
         return
     factors = np.array(node.attribute("scales", []), FLOAT32) if scales is None else known(scales)
-    if factors.shape != (len(axes),) or not (factors > 0).all():
+    if factors.shape != (len(axes),) or not ((factors > 0) & np.isfinite(factors)).all():
         raise ValueError(f"scales must be {len(axes)} numbers above 0, not {factors.tolist()}")
     for axis, scale in zip(axes, factors, strict=True):
         if scale != 1:

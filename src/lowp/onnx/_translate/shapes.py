@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp._graph import build, functions
-from lowp._graph.sizes import count
+from lowp._graph import build, functions, ops
+from lowp._graph.sizes import Size, count
 from lowp._graph.tensor import as_tensor, select
 from lowp.onnx._node import Node
 from lowp.onnx._tensors import to_array
 from lowp.onnx._translate.table import translates
-from lowp.onnx._translate.values import NoGraphForm, Value, from_sizes, sizes, tensor
+from lowp.onnx._translate.values import NoGraphForm, Value, from_sizes, real, sizes, tensor
+
+_EXACT_DIFFERENCES = 2**22  # floats up to here subtract and divide to the same count as integers
 
 
 @translates("Shape")
@@ -40,11 +42,26 @@ def constant_of_shape(node: Node, shape: Value) -> Value:
     return build.broadcast(as_tensor(filler) if filler.dtype == np.float16 else tensor(filler), sizes(shape))
 
 
+def _whole_number(x: Value) -> Size:
+    """A float will do if it is a whole constant, or a size that was cast. Exporters write both for a float mask."""
+    if x.dtype.kind == "i":
+        (number,) = sizes(x)
+        return number
+    source = real(x)
+    if source.value is not None and source.value.item().is_integer():
+        number = int(source.value.item())
+    elif isinstance(source.op, ops.Map) and source.op.primitive == "cast" and source.inputs[0].dtype.kind == "i":
+        (number,) = sizes(source.inputs[0])
+    else:
+        raise NoGraphForm
+    if not -_EXACT_DIFFERENCES <= number <= _EXACT_DIFFERENCES:
+        raise NoGraphForm
+    return number
+
+
 @translates("Range")
 def range_(_: Node, start: Value, limit: Value, delta: Value) -> Value:
-    if start.dtype.kind != "i":
-        raise NoGraphForm
-    (first,), (end,), (step,) = sizes(start), sizes(limit), sizes(delta)
+    first, end, step = map(_whole_number, (start, limit, delta))
     if step == 0:
         raise ValueError("delta must not be 0")
     length = -((first - end) // step)

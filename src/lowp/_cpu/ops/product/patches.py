@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Fill, Runs, define_fill
-from lowp._cpu.llvm.ir import Module, Operand, Value
-from lowp._cpu.llvm.records import Integer, Record
+from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value
+from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.epilogue import flip_shift
 from lowp._cpu.ops.product.plan import Shape
 from lowp._cpu.ops.product.readers import Reader, Reading, ReadRows, plane_flips
 from lowp._cpu.ops.windows import Images, Slide, inside
-from lowp._cpu.program import Array, Code, Number
+from lowp._cpu.program import Array, Code, Constant, Number
 from lowp._spec.window import Window
 
 _CYCLES_PER_RUN = 3  # tuned on Zen 5
+_NOTHING = Constant(np.zeros(1, np.int32))
 
 
 class _Patches(Record):
@@ -24,6 +27,7 @@ class _Patches(Record):
     taps_adjoin: Integer  # whether a window's row is evenly spaced values
     flip: Integer
     padding: Integer  # the value that padded pixels hold
+    late_padding: Pointer  # to an int32 that is added to that
     padding_shift: Integer  # to this plane's byte of it
 
 
@@ -43,7 +47,8 @@ class _Span:
         return Runs(self._target + stride * pixel + (k - self._read.first_k), stride)
 
     def _pad(self, first: Operand, end: Value, k: Value, length: Value) -> None:
-        byte = (self._job.padding >> self._job.padding_shift & 0xFF) ^ self._job.flip
+        value = self._job.padding + self._job.late_padding.load(I32).to(I64)
+        byte = (value >> self._job.padding_shift & 0xFF) ^ self._job.flip
         self._fill.runs(self._rows(first, k), count=end - first, length=length, pattern=byte * 0x101)
 
     def _copy(self, first: Value, count: Operand, k: Value, length: Value, source: Value) -> None:
@@ -96,7 +101,7 @@ def gathering_cycles(shape: Shape, window: Window) -> int:
     return shape.matrices * shape.m * shape.planes * runs * _CYCLES_PER_RUN
 
 
-def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int | Number) -> Reader:
+def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int | Number | Array) -> Reader:
     pixel_stride, channel_stride = x.layout.strides[2], x.layout.column_stride
     planes = [
         _Patches(
@@ -106,7 +111,8 @@ def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int
             channels=channels,
             taps_adjoin=(pixel_stride == channels * channel_stride) & (window.dilation[1] == 1),
             flip=flip,
-            padding=padding,
+            padding=0 if isinstance(padding, Array) else padding,
+            late_padding=padding.start if isinstance(padding, Array) else _NOTHING,
             padding_shift=8 * byte,
         )
         for byte, flip in enumerate(plane_flips(isa, x.layout.dtype))
