@@ -20,7 +20,7 @@ import numpy as np
 
 import lowp
 from lowp._bench.feeds import Sizes, parse_size, random_feeds, size_names
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp._export.build import build
 from lowp._export.graph import fixed_graph
 from lowp._export.targets import choose_target

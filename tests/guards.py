@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from lowp._cpu.runtime.memory import Policy
+from lowp._cpu.memory import Policy
 
 PAGE = mmap.PAGESIZE
 JUNK = 0xA5  # no code may count on what a buffer starts with

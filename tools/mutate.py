@@ -152,7 +152,7 @@ MUTATIONS = [
         },
     ),
     *_in(
-        "_cpu/runtime/memory.py",
+        "_cpu/memory.py",
         _PROGRAMS,
         {"arena: shares too soon": ("life.stop <= self._edges[place]", "life.stop <= self._edges[place] + 1")},
     ),

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
-from lowp._diagnosis import overflow
-from lowp._diagnosis.terms import Terms
 from lowp._prepared import Prepared
+from lowp._spec import overflow
 from lowp._spec.checks import INT16, Integers, as_array, check_integer, check_integers, check_out
 from lowp._spec.problem import (
     Problem,
@@ -26,6 +25,7 @@ from lowp._spec.problem import (
     check_row_scale,
 )
 from lowp._spec.stages import RAW_SUMS, Stage
+from lowp._spec.terms import Terms
 from lowp._spec.window import check_groups, check_window
 
 if TYPE_CHECKING:

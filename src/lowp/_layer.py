@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
-from lowp._diagnosis import overflow
-from lowp._diagnosis.terms import Terms
 from lowp._prepared import Prepared
+from lowp._spec import overflow
 from lowp._spec.checks import INT16, as_array, check_integers, check_out
 from lowp._spec.problem import Problem, check_eight_bit, check_output, check_product, check_weights
 from lowp._spec.stages import RAW_SUMS, Stage
+from lowp._spec.terms import Terms
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

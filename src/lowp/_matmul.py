@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp import _cpu
 from lowp._cache import Cache
-from lowp._diagnosis import overflow
+from lowp._spec import overflow
 from lowp._spec.checks import as_array, check_out
 from lowp._spec.problem import Spec, as_operand, check_matmul
 from lowp._spec.stages import RAW_SUMS, Stage

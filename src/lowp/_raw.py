@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowp import _cpu
-from lowp._diagnosis import overflow
+from lowp._spec import overflow
 from lowp._spec.checks import INT16, Integers, as_array, check_dtype, check_integer, check_integers, check_out
 from lowp._spec.problem import (
     MAX_DEPTH,

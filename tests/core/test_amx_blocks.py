@@ -10,8 +10,8 @@ from draws import STAGE_FORMS, Draw, form_name
 from guards import GuardedPolicy, guarded_memory
 
 import lowp
+from lowp._cpu import memory
 from lowp._cpu.ops.product.interleaved import BlockWork
-from lowp._cpu.runtime import memory
 
 
 @pytest.fixture(params=[name for name in isa_models.testable() if name.startswith("amx")])

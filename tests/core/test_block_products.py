@@ -14,9 +14,9 @@ from guards import GuardedPolicy, guarded_memory
 from workload import use_threads
 
 import lowp
+from lowp._cpu import memory
 from lowp._cpu.ops.block_product.panels import tile_shape
 from lowp._cpu.python import calls
-from lowp._cpu.runtime import memory
 from lowp._graph.block_reference import block_product
 
 

@@ -11,12 +11,12 @@ from draws import Draw, with_strides
 from guards import GuardedPolicy, guarded_memory
 from workload import use_threads
 
-from lowp._cpu import kernels
+from lowp._cpu import kernels, memory
 from lowp._cpu.layout import Layout
 from lowp._cpu.ops import blocks, gather, matmul, pool
 from lowp._cpu.program import Array, Program
 from lowp._cpu.python.bind import bind
-from lowp._cpu.runtime import memory, threads
+from lowp._cpu.runtime import threads
 from lowp._graph.primitives import fma
 from lowp._spec.window import Window
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lowp
-from lowp._cpu import kernels, programs
+from lowp._cpu import kernels, memory, programs
 from lowp._cpu.kernels.copy import Copy, Matrix, copier
 from lowp._cpu.layout import Layout
 from lowp._cpu.llvm.ir import Module
@@ -21,7 +21,7 @@ from lowp._cpu.ops import product
 from lowp._cpu.program import Argument, Array, Code, Dispatch, Number, Program, Scratch, Task, Temporary
 from lowp._cpu.python import calls, objects
 from lowp._cpu.python.bind import bind, locate
-from lowp._cpu.runtime import memory, threads
+from lowp._cpu.runtime import threads
 from lowp._cpu.runtime.link import Image
 from lowp._spec.problem import check_product
 

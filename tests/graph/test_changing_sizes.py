@@ -11,7 +11,7 @@ from draws import Draw
 from guards import GuardedPolicy
 
 import lowp
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp._graph import build
 from lowp._graph.model import Model
 from lowp._graph.sizes import Trace

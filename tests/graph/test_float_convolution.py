@@ -7,7 +7,7 @@ import pytest
 from child import in_child
 from guards import GuardedPolicy
 
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp._graph import reference
 from lowp._graph.model import Model
 from lowp._graph.operators.float_convolution import float_convolution

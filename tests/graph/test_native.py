@@ -11,8 +11,7 @@ from child import in_child
 from guards import GuardedPolicy
 
 import lowp
-from lowp._cpu import kernels
-from lowp._cpu.runtime import memory
+from lowp._cpu import kernels, memory
 from lowp._graph import build, functions
 from lowp._graph.model import Model
 from lowp._graph.primitives import BOOL, CASTS, DTYPES, FLOAT32, INT32, NARROW, NUMBERS, PRIMITIVES

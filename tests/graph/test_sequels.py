@@ -9,7 +9,7 @@ from child import in_child
 from guards import GuardedPolicy
 
 import lowp
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp._graph import build
 from lowp._graph.model import Model
 from lowp._graph.sizes import Trace

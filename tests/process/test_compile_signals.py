@@ -110,7 +110,7 @@ for size in (2**17, 2**16, 2**15):
     [
         "llvmlite.binding.ffi.lib._lock.__enter__()",
         pytest.param(
-            "from lowp._cpu.llvm import lock; lock._STACK_BYTES = 2**60",
+            "from lowp._cpu.host import lock; lock._STACK_BYTES = 2**60",
             marks=pytest.mark.skipif(os.name == "nt", reason="Windows refuses the size, not the thread"),
         ),
         SMALLEST_STACKS,

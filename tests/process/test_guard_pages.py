@@ -12,8 +12,8 @@ from guards import GuardedPolicy, guarded_memory
 from workload import use_threads
 
 import lowp
+from lowp._cpu import memory
 from lowp._cpu.ops.product.lower import LEAST_ROWS_TO_FUSE
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import round_up
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

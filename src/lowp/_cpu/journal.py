@@ -20,11 +20,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from lowp._cpu import host
+from lowp._cpu import host, memory
 from lowp._cpu.llvm import cache as disk
 from lowp._cpu.llvm import cache_key, jit
 from lowp._cpu.program import Code
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import CACHE_LINE, round_up
 
 MOST_FILES = 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lowp._cpu import memory
 from lowp._cpu.kernels import Kernel
 from lowp._cpu.kernels.base import Microkernel
 from lowp._cpu.layout import Layout, walk
@@ -13,7 +14,6 @@ from lowp._cpu.ops.product.lower import Product
 from lowp._cpu.ops.product.weights import PackedShape, PackedWeights, lower_packing, pack_in_numpy
 from lowp._cpu.program import Argument, Array, Constant, Late, Machine, Number, Program
 from lowp._cpu.python.calls import CallsByTag
-from lowp._cpu.runtime import memory
 from lowp._cpu.runtime.threads import this_machine
 from lowp._cpu.sizes import round_up
 from lowp._spec.checks import INT32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp._cpu import kernels
+from lowp._cpu import kernels, memory
 from lowp._cpu.layout import Layout
 from lowp._cpu.ops import requantize as requantizing
 from lowp._cpu.ops import sums
@@ -13,7 +13,6 @@ from lowp._cpu.ops.parcels import MOST_COLUMNS_AT_ONCE
 from lowp._cpu.program import Array, Program
 from lowp._cpu.programs import constant_epilogue, native
 from lowp._cpu.python.calls import Calls, CallsByTag
-from lowp._cpu.runtime import memory
 from lowp._cpu.runtime.threads import this_machine
 from lowp._spec.checks import limits
 from lowp._spec.problem import Problem

@@ -13,12 +13,12 @@ from lowp._diagnosis.report import Report
 from lowp._diagnosis.roundings import ROUNDINGS, Form
 from lowp._diagnosis.search import ANY, Cause, Search, forms_of
 from lowp._diagnosis.suspect import EXPOSED_BY
-from lowp._diagnosis.terms import Terms
 from lowp._float_mode import in_default_float_mode
 from lowp._layer import Layer
 from lowp._spec.checks import as_array, check_scales, limits
 from lowp._spec.problem import check_codes
 from lowp._spec.stages import CodeStage, IntegerScale, Stage
+from lowp._spec.terms import Terms
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

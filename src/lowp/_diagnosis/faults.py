@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from lowp._diagnosis.suspect import OfRows, Suspect, remembered
-from lowp._diagnosis.terms import Terms, steps
 from lowp._spec.checks import INT16, limits
+from lowp._spec.terms import Terms, steps
 
 _WHOLE_IN_FLOAT32 = 2**24
 _PAIRS_AT_ONCE = 512

@@ -16,8 +16,8 @@ from lowp._diagnosis import roundings, stage_faults
 from lowp._diagnosis.faults import SumFaults
 from lowp._diagnosis.roundings import ROUNDINGS, Form
 from lowp._diagnosis.suspect import Suspect
-from lowp._diagnosis.terms import Terms
 from lowp._spec.stages import CodeStage, Dequantize, Stage
+from lowp._spec.terms import Terms
 
 ANY = ""  # the rounding of a stage that has none
 Cause = tuple[str, str]  # a rounding, and a fault or ""

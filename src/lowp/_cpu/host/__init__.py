@@ -14,7 +14,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from lowp._cpu.llvm.lock import exclusive
+from lowp._cpu.host.lock import exclusive
 
 if sys.platform == "linux":
     from lowp._cpu.host import openmp

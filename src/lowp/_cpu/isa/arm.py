@@ -71,6 +71,9 @@ class Neon(Isa):
         halves = [_saturate(pair[0], pair[-1], I16).intrinsic("sadd.sat", zero_point) for pair in pairs]
         return _saturate(halves[0], halves[-1], I8)[: self.lanes * len(vectors)]
 
+    def look_up_nibbles(self, table: Value, indices: Value) -> Value:
+        return instruction("tbl1", indices.type, table.load(I8 * 16, constant=True), indices)
+
     def look_up_bytes(self, table: Value, indices: Value) -> Value:
         found = [table.code.value(0, I8 * 16)] * (indices.type.lanes // 16)
         for first in range(0, 256, 64):  # tbx leaves a lane alone if its index is past these 64 entries

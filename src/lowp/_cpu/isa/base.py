@@ -201,6 +201,10 @@ class Isa:
         """For 16 or more unsigned bytes, their entries in a table of 256 bytes."""
         return look_up_each(table, indices, I8)
 
+    def look_up_nibbles(self, table: Value, indices: Value) -> Value:
+        """For a vector of bytes below 16, their entries in a table of 16 bytes."""
+        return look_up_each(table, indices, I8)
+
     def sum_bytes(self, run: Value, length: Value) -> Value:
         """The int32 sum of a run of bytes, signed as A is here. It reads up to a vector past the end."""
         code, vector = run.code, I8 * self.vector_bytes

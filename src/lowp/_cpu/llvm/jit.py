@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import llvmlite.binding as llvm
 
 from lowp._cpu import host
+from lowp._cpu.host.lock import LOCK, exclusive
 from lowp._cpu.llvm import cache as disk
 from lowp._cpu.llvm import cache_key
 from lowp._cpu.llvm.ir import Module
-from lowp._cpu.llvm.lock import LOCK, exclusive
 from lowp._exit import after_exit_handlers
 from lowp._float_mode import in_default_float_mode
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp import _store
+from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import F32, I32, I64, PTR, Module, Value, Variable
@@ -19,7 +20,6 @@ from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Held, Position, threads_for
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.symbols import larger, where
 from lowp._spec.window import Window

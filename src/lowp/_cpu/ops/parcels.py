@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowp._cpu import memory
 from lowp._cpu.llvm.ir import Operand, Type, Value
 from lowp._cpu.llvm.records import Integer, Record
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import CACHE_LINE, round_up
 
 MOST_COLUMNS_AT_ONCE = 64  # that any code loads, from any column on

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowp._cpu import memory
 from lowp._cpu.llvm.ir import I64, PTR
 from lowp._cpu.llvm.records import WORD, Record
 from lowp._cpu.program import Chosen, Code, Constant, Dispatch, Late, Moved, Number, Program, Scratch, Temporary
-from lowp._cpu.runtime import memory
 from lowp._cpu.runtime.records import ARENA_SLOT, JOB_AT, RESULT_SLOT, ROWS_SLOT, SEAT_SLOT, Executable, Launch
 from lowp._cpu.sizes import CACHE_LINE, round_up
 from lowp._spec.symbols import Symbolic, larger, smaller

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp import _store
+from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts
 from lowp._spec.blocks import QUAD, RUN, SUPER_BLOCK, BlockArrays
 

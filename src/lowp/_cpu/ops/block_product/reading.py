@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from lowp._cpu.isa.base import Isa, look_up_each
-from lowp._cpu.llvm.ir import F32, I8, I32, Value, concatenate
+from lowp._cpu.isa.base import Isa
+from lowp._cpu.llvm.ir import F32, I8, I32, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Signature
 from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
 from lowp._cpu.sizes import CACHE_LINE
@@ -26,20 +26,6 @@ class OnPanel(Signature):
     runs: Integer
     group_runs: Integer
     table: Pointer
-
-
-def _look_up(isa: Isa, table: Value, indices: Value) -> Value:
-    """Each byte's entry in a table of sixteen."""
-    shuffles = {
-        ("avx512bw", 16): "llvm.x86.avx512.pshuf.b.512",
-        ("avx2", 8): "llvm.x86.avx2.pshuf.b",
-        ("neon", 4): "llvm.aarch64.neon.tbl1.v16i8",
-    }
-    for feature in isa.features:
-        if name := shuffles.get((feature, isa.lanes)):
-            entries = concatenate([table.load(I8 * 16, constant=True)] * (isa.vector_bytes // 16))
-            return table.code.call(name, indices.type, entries, indices)
-    return look_up_each(table, indices, I8)
 
 
 class Header:
@@ -80,7 +66,7 @@ class Run:
     def codes(self, quad: int, strip: int) -> Value:
         """Four neighbouring codes in each lane."""
         stored = reduce(operator.or_, [self._field(field, strip) for field in fields(self._form.bits, quad)])
-        return _look_up(self._isa, self._table, stored) if self._form.has_table else stored
+        return self._isa.look_up_nibbles(self._table, stored) if self._form.has_table else stored
 
     def _field(self, field: Field, strip: int) -> Value:
         word, down = self.word(field.word, strip), field.shift - field.place

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.records import WORD
 from lowp._cpu.ops.columnwise import PackedColumnwise
@@ -12,7 +13,6 @@ from lowp._cpu.ops.epilogue import flip_shift, matrix, pack_stage
 from lowp._cpu.ops.lines import LineCopier
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts, round_up
 from lowp._spec.stages import Stage
 from lowp._spec.window import Window

@@ -1,4 +1,4 @@
-"""Native code says only that a sum did not fit. These find which, once it has failed."""
+"""Native code says only that a sum did not fit. These functions find which one, for the error's message."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lowp._diagnosis.terms import Terms
 from lowp._spec.problem import Problem
 from lowp._spec.stages import Stage
+from lowp._spec.terms import Terms
 
 _Found = tuple[tuple[int, ...], int]
 
