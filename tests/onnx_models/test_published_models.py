@@ -74,3 +74,22 @@ def test_minilm_is_one_graph_with_nothing_in_numpy(minilm, graphs):
     steps = Session(minilm.model_path()).explain(minilm.tokenize(["Quarks"]))
     assert len(graphs) == 1
     assert "NumPy" not in [step.kernel for step in steps]
+
+
+@pytest.mark.parametrize(("bits", "cosine"), [(8, 0.998), (4, 0.95)])
+def test_float_minilm_quantized_at_load_stays_near_floats(minilm, bits, cosine):
+    path, feeds = minilm.hf_hub_download(minilm.REPOSITORY, "onnx/model.onnx"), minilm.tokenize(SENTENCES)
+    session = Session(path, bits=bits)
+    ours, floats = minilm.embed(session, feeds), minilm.embed(runtime(onnx.load(path)), feeds)
+    assert (ours * floats).sum(axis=1).min() >= cosine
+    assert len(session.lowp_nodes) == 36
+
+
+def test_fastembed_runs_on_lowp(monkeypatch, capsys):
+    example = script("examples/fastembed_on_lowp.py")
+    ours, theirs = example.on_lowp(), example.on_onnxruntime()
+    assert len(ours.model.model.lowp_nodes) == 36
+    assert (np.array(list(ours.embed(SENTENCES))) * list(theirs.embed(SENTENCES))).sum(axis=1).min() >= 0.99
+    monkeypatch.setattr(sys, "argv", ["fastembed_on_lowp.py", SENTENCES[0], *SENTENCES[:0:-1]])
+    example.main()
+    assert capsys.readouterr().out.splitlines()[0].endswith(SENTENCES[1])

@@ -27,6 +27,7 @@ _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | _DELIMITED
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER << 3 | _DELIMITED
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _DELIMITED
+_UNCOPIED = ("graph", "initializer", "training_info", "value_info")
 _LARGE_BYTES, _MOST_VARINT_BYTES = 4096, 10
 
 
@@ -61,13 +62,9 @@ def read_model(source: ModelSource, external_files: list[str] | None = None) -> 
 
 
 def _copy(source: onnx.ModelProto, files: ExternalData) -> Contents:
-    kept = {field: getattr(source.graph, field) for field in ("node", "input", "output", "sparse_initializer")}
-    model = onnx.ModelProto(
-        ir_version=source.ir_version,
-        opset_import=source.opset_import,
-        functions=source.functions,
-        graph=onnx.GraphProto(**kept),
-    )
+    kept = {field.name: value for field, value in source.graph.ListFields() if field.name not in _UNCOPIED}
+    others = {field.name: value for field, value in source.ListFields() if field.name not in _UNCOPIED}
+    model = onnx.ModelProto(**others, graph=onnx.GraphProto(**kept))
     _embed_external_data(model, files)
     return Contents(model, {tensor.name: to_array(tensor.name, tensor, files) for tensor in source.graph.initializer})
 
