@@ -1,4 +1,4 @@
-"""The attention operator: its definition against float64, and native code against its definition, bit for bit."""
+"""Attention and its cache: the definitions against plain NumPy, and native code against them, bit for bit."""
 
 import sys
 
@@ -10,6 +10,7 @@ from guards import GuardedPolicy
 from lowp._cpu import memory
 from lowp._graph import build, reference
 from lowp._graph.model import Model
+from lowp._graph.operators.append import appended
 from lowp._graph.operators.attention import attend
 from lowp._graph.sizes import Trace
 from lowp._graph.tensor import placeholder
@@ -113,6 +114,32 @@ def test_shapes_that_disagree_are_refused():
         attend(query, key, key, 1)
 
 
+def check_appending(size):
+    trace, rng = Trace(), np.random.default_rng(3)
+    rows, tokens, length = (trace.symbol(name, value) for name, value in (("rows", 4), ("tokens", 2), ("length", 6)))
+    past, new = placeholder("past", (2, 3, rows, size), "f"), placeholder("new", (2, tokens, 3, size), "f")
+    counts = placeholder("counts", (2, 1, 1, 1), np.int32)
+    present = appended(past, build.transpose(new, (0, 2, 1, 3)), counts, length)
+    model = Model([past, new, counts], [present], trace, [length])
+    for rows, tokens, length, kept in (4, 2, 6, (4, 4)), (0, 3, 3, (0, 0)), (9, 1, 12, (0, 9)), (5, 0, 5, (5, 2)):
+        old, fresh = (rng.normal(size=shape).astype("f") for shape in ((2, 3, rows, size), (2, tokens, 3, size)))
+        feeds = old, fresh, np.int32(kept).reshape(2, 1, 1, 1)
+        wanted = np.zeros((2, 3, length, size), "f")
+        for member, count in enumerate(kept):
+            wanted[member, :, :count] = old[member, :, :count]
+            wanted[member, :, count : count + tokens] = fresh[member].swapaxes(0, 1)
+        np.testing.assert_array_equal(model.run(*feeds, length)[0], wanted)
+        given, sizes = dict(zip(model.inputs, feeds, strict=True)), model.bind([*feeds, length])
+        np.testing.assert_array_equal(reference.run([present], given, sizes)[0], wanted)
+        with pytest.raises(IndexError, match=f"from 0 to {rows}, but is {rows + 1}"):
+            model.run(old, fresh, np.full_like(feeds[2], rows + 1), length)
+
+
+@pytest.mark.parametrize("size", [1, 19, 64])
+def test_appending_to_a_cache(kernel, size):
+    check_appending(size)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("end", ["first", "last"])
 @in_child
@@ -120,3 +147,4 @@ def test_nothing_outside_a_buffer_is_touched(end):
     memory.policy = GuardedPolicy(end)
     for heads in (3, 1, 21, 19), (1, 1, 16, 32):
         Case(*heads).check(SIZES)
+    check_appending(19)

@@ -127,13 +127,13 @@ class _Finder:
         if scores is None or scores.shape[-1] != self._shape[-1]:
             return None
         self._bypassed.append(shares)
-        product = self._unscaled(self._unbiased(scores))
+        product = _unshaped(self._unscaled(self._unbiased(scores)))
         if not isinstance(product.op, ops.MatMul) or not self._are_scores(product):
             return None
         self._bypassed.append(product)
         # A batch and its heads may be one axis in the products, and two where a mask is added.
         frame = max([self._shape[:-2], *(axes for _, axes in self._biases)], key=len)
-        query = _in_frame(self._unscaled(product.inputs[0], keeps_shape=True), product.shape[:-2], frame)
+        query = _in_frame(self._unscaled(product.inputs[0]), product.shape[:-2], frame)
         key = _in_frame(self._transposed(product.inputs[1]), product.shape[:-2], frame)
         value = _in_frame(value, self._shape[:-2], frame)
         fewer_keys, fewer_values = _unrepeated(key, 1), _unrepeated(value, 1)
@@ -175,28 +175,30 @@ class _Finder:
                 return if_false, self._mask_as_bias(condition, if_true, 0)
         return None
 
-    def _unscaled(self, x: Tensor, keeps_shape: bool = False) -> Tensor:
-        while True:
-            source = _unshaped(x)
-            if _is(source, "divide") and _is_scalar(source.inputs[1]):
-                rest, self._scale = source.inputs[0], self._scale / build.reshape(source.inputs[1], ())
-            elif _is(source, "multiply") and any(map(_is_scalar, source.inputs)):
-                rest, factor = source.inputs if _is_scalar(source.inputs[1]) else source.inputs[::-1]
-                self._scale = self._scale * build.reshape(factor, ())
-            else:
-                return x if keeps_shape else source
-            self._bypassed.append(source)
-            x = build.reshape(rest, x.shape)
+    def _unscaled(self, x: Tensor) -> Tensor:
+        """The same but for any scalar factors, which join the scale."""
+        if isinstance(x.op, ops.Reshape | ops.Transpose):
+            source = self._unscaled(x.inputs[0])
+            return x if source is x.inputs[0] else replace(x, inputs=(source,))
+        if _is(x, "divide") and _is_scalar(x.inputs[1]):
+            rest, self._scale = x.inputs[0], self._scale / build.reshape(x.inputs[1], ())
+        elif _is(x, "multiply") and any(map(_is_scalar, x.inputs)):
+            rest, factor = x.inputs if _is_scalar(x.inputs[1]) else x.inputs[::-1]
+            self._scale = self._scale * build.reshape(factor, ())
+        else:
+            return x
+        self._bypassed.append(x)
+        return build.reshape(self._unscaled(rest), x.shape)
 
     def _transposed(self, keys: Tensor) -> Tensor:
         """From columns to rows, by undoing the graph's own transpose if it has one."""
-        keys = self._unscaled(keys, keeps_shape=True)
+        keys = self._unscaled(keys)
         source, (*batch, depth, length) = _unshaped(keys), keys.shape
         swapped = (*range(keys.ndim - 2), keys.ndim - 1, keys.ndim - 2)
         if not isinstance(source.op, ops.Transpose) or source.shape[-2:] != (depth, length):
             return build.transpose(keys, swapped)
         *axes, last_but_one, last = source.op.axes
-        rows = build.transpose(self._unscaled(source.inputs[0], keeps_shape=True), (*axes, last, last_but_one))
+        rows = build.transpose(source.inputs[0], (*axes, last, last_but_one))
         return _reshaped(rows, (*batch, length, depth))
 
 

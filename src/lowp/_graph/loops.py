@@ -120,6 +120,7 @@ class Loop:
         if self.reduced is not None:
             (reduced,) = self._reduced_walks(operands) or [unit]
             kept.insert(self.across, reduced)
-        elif len(kept) > 1 and typical(kept[0][0]) <= FEW_COLUMNS < typical(kept[1][0]):
+        # A difference of sizes, such as a cache's length before a run, is typically 0 but is not few.
+        elif len(kept) > 1 and 0 < typical(kept[0][0]) <= FEW_COLUMNS < typical(kept[1][0]):
             kept[:2] = kept[1], kept[0]
         return kept + [unit] * (2 - len(kept))
