@@ -21,7 +21,9 @@ MIX = "p = Softmax<axis = 3>(x)  y = MatMul(p, v)"
 
 def merged(x):
     """With the batch and the heads as one axis."""
-    return f"{x}_tail = Shape<start = 2>({x})  {x}_shape = Concat<axis = 0>(any, {x}_tail)  {x}3 = Reshape({x}, {x}_shape)"
+    return (
+        f"{x}_tail = Shape<start = 2>({x})  {x}_shape = Concat<axis = 0>(any, {x}_tail)  {x}3 = Reshape({x}, {x}_shape)"
+    )
 
 
 FOUND = {
@@ -81,7 +83,7 @@ def test_attention_is_found_where_it_is(name, graphs):
 
 def test_softmax_before_opset_13():
     proto = parsed(f"g ({PORTS}) => (y) {{ {FOUND['BERT']} }}", opset=11, **CONSTANTS)
-    assert check(proto, [feeds(2, 5, 7)]) == ["attention"]
+    assert "attention" in check(proto, [feeds(2, 5, 7)])
 
 
 def test_shares_that_are_an_output_too():

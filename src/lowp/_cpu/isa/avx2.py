@@ -16,10 +16,6 @@ class Avx2(X86):
         name = "pmaddubs.w" if self.lanes == 16 else "pmadd.ub.sw"
         return signed.code.call(self._intrinsic(name), I16 * (2 * self.lanes), unsigned, signed)
 
-    def in_order(self, sums: Value) -> Value:
-        """Keeps LLVM from regrouping the adds that made `sums`, which takes more registers than there are."""
-        return sums.opaque()
-
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
         # -a * b is |a| * ~b + |a| for a positive a. A pair of products fits int16 once it is negated.
         magnitudes, positive = a.max(-a), (a > 0).to(I8)

@@ -15,6 +15,10 @@ class X86(Isa):
     def in_register(self, offset: Value) -> Value:
         return offset.opaque()  # left alone, LLVM finds each row from the last, with a chain of adds
 
+    def in_order(self, sums: Value) -> Value:
+        """Keeps LLVM from regrouping the adds that made `sums`, which takes more registers than there are."""
+        return sums.opaque()
+
     def _intrinsic(self, name: str) -> str:
         return f"llvm.x86.avx512.{name}.512" if self.lanes == 16 else f"llvm.x86.avx2.{name}"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lowp._cpu.isa.arm import instruction, widening_instruction
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa
+from lowp._cpu.isa.x86 import X86
 from lowp._cpu.llvm.ir import BOOL, I8, I16, I32, Value
 from lowp._cpu.ops.block_product.panels import Format
 from lowp._spec.blocks import LARGEST_X
@@ -36,6 +37,15 @@ class Sum:
 
     def finish(self) -> Value:
         return self.wide
+
+
+class _Quads(Sum):
+    """vpdpbusd. Left to order these itself, LLVM copies and spills the sums, which took a sixth longer on Ice Lake."""
+
+    isa: X86
+
+    def add(self, codes: Value, x: Value) -> None:
+        self.wide = self.isa.in_order(self.isa.dot_quads(self.wide, codes, x))
 
 
 class _ByLane(Sum):
@@ -113,7 +123,7 @@ class _Long(_Narrow):
         return _in_order_on_arm(self.wide + instruction("addp", vector, *pairs))
 
 
-_SUMS: dict[str | None, type[Sum]] = {"quads by lane": _ByLane, "pairs": _Pairs, "long": _Long}
+_SUMS: dict[str | None, type[Sum]] = {"quads": _Quads, "quads by lane": _ByLane, "pairs": _Pairs, "long": _Long}
 
 
 def new_sum(isa: Isa, form: Format, start: Value) -> Sum:
