@@ -96,6 +96,7 @@ class Seed(OnPanel):
 
 class Panel(OnPanel):
     other_tiles: FusedTiles  # for a narrow panel; null if they are not worth compiling
+    b_is_small: Integer  # so that it is likely to be in the level 2 cache
 
 
 class PanelCode:
@@ -218,6 +219,27 @@ def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
         (work.start + I32.size * offset).store(bias - centred * block.a_zero(terms, 0))
 
 
+def _lone_row(function: Panel, panel: PanelCode, micro: RegisterTile) -> None:
+    """A whole panel of a small B. Here the calls, the trips through scratch and prefetching would all show.
+
+    The terms are added last, so that the multiplies need not wait for them. B's zero point must be 0.
+    """
+    code, block, terms, lanes = function.code, panel.block, panel.terms, micro.lanes
+    first_row, a_zero = code.value(0), block.a_zero(terms, 0)
+    offsets = range(0, micro.tile_columns, lanes)
+    zeros = [code.value(0, I32 * lanes)] * len(offsets)
+    (products,) = micro.accumulate(
+        zeros, [first_row], function.a.__add__, function.panel, panel.depth, micro.tile_strips, prefetch=lambda: None
+    )
+    sums = []
+    for offset, raw in zip(offsets, products, strict=True):
+        strip, within = divmod(offset, micro.strip_columns)
+        column_sums = (micro.column_sums_at(function.panel, strip) + I32.size * within).load(raw.type)
+        bias = 0 if panel.late_bias else block.bias(terms, panel.column + offset, lanes).to(I32)
+        sums.append(raw + (bias - column_sums * a_zero))
+    panel.store(panel.stage, [sums], first_row, 0, Runs(panel.corner, 0))
+
+
 def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed, row: Value) -> None:
     """A tile whose sums go through scratch."""
     code, work, rows = function.code, panel.work, (function.block.rows - row).min(micro.tile_rows)
@@ -250,6 +272,11 @@ def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed
 def panels(module: Module, micro: Microkernel, kind: StageKind, late_bias: bool) -> None:
     seed, function = define_seed(module, micro, kind), Panel.define(module)
     code, panel, rows = function.code, PanelCode(function, micro, kind, late_bias), function.block.rows
+    if isinstance(micro, RegisterTile) and micro.row_group == 1:
+        is_whole = (panel.columns == micro.tile_columns) & (panel.out.column_stride == kind.result_bytes)
+        with code.when((rows == 1) & is_whole & (function.b_is_small != 0) & (panel.terms.needs_row_sums == 0)):
+            _lone_row(function, panel, micro)
+            code.leave()
     _write_start(function, panel, micro)
     done = code.variable(0)
     if isinstance(micro, RegisterTile):
