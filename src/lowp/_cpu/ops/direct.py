@@ -97,12 +97,13 @@ def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: boo
 
     # The last few rows take short tiles.
     tall = micro.height(strips)
-    for height, most_left in (tall, tall // 2), (parts(tall, 3), 0):
+    fetcher = micro.next_panel_fetcher(function.panel, tiles.depth, function.rows, strips)
+    for height, most_left, prefetch in (tall, tall // 2, fetcher), (parts(tall, 3), 0, None):
         with code.repeat() as stop_if:
             stop_if(function.rows - row <= most_left)
             places = [(tiles.places + I32.size * (row + index)).load(I32).to(I64) for index in range(height)]
             sums = micro.start_sums([epilogue.first_sums(function.column)] * height)
-            rows = micro.accumulate(sums, places, a_at, function.panel, tiles.depth, strips)
+            rows = micro.accumulate(sums, places, a_at, function.panel, tiles.depth, strips, prefetch)
             target = Places(function.out + row * tiles.out.row_stride, tiles.spare)
             epilogue.store(rows, function.column, (function.rows - row, function.columns), tiles.out, target)
             row.set(row + height)

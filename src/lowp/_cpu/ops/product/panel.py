@@ -193,9 +193,12 @@ def _write_fused(
 ) -> None:
     height, width = micro.height(strips), strips * micro.strip_columns
     panel = PanelCode(function, micro, kind, late_bias)
+    prefetch = micro.next_panel_fetcher(function.panel, panel.depth, function.block.rows, strips)
     with function.code.loop(0, function.block.rows - (height - 1), height) as row:
         a = Runs(function.a + row * function.a_stride, function.a_stride)
-        sums = micro.multiply(panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips)
+        sums = micro.multiply(
+            panel.start_values(seed, row, height), a, function.panel, panel.depth, height, strips, prefetch
+        )
         direct, target = panel.destination(row, width, masked)
         panel.store(panel.stage, sums, row, 0, target, masked)
         panel.deliver(direct, row, height)
