@@ -1,6 +1,9 @@
 """A sum of two 8-bit tensors as `(a * p + b * q + c) >> shift`, where that is found to give the same codes.
 
 LiteRT's three rescalings take five times the instructions. Only 65,536 pairs exist, so each one is checked.
+
+`p` and `q` start as the real slopes in fixed point. They are then nudged by a few units, since LiteRT's roundings may
+suit a neighbour better. For each nudge, every pair limits `c` from both sides, and a plane fits if some `c` is left.
 """
 
 from __future__ import annotations
@@ -10,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MOST_NUDGE = 3  # of a factor, from the nearest to its real value
-_NEAR = 2 * 255 * (_MOST_NUDGE + 1)  # no nudge moves a sum further
+_MOST_NUDGE = 3
+_NUDGES = sorted(range(-_MOST_NUDGE, _MOST_NUDGE + 1), key=abs)
+_MOST_MOVE = 255 * (_MOST_NUDGE + 1)  # of a sum, by nudging and rounding one factor
 
 
 class Plane(NamedTuple):
@@ -21,24 +25,50 @@ class Plane(NamedTuple):
     shift: int
 
 
+class _Limits(NamedTuple):
+    """Some pairs of codes, and the limit that each puts on `c` before any nudge."""
+
+    a: np.ndarray
+    b: np.ndarray
+    c: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> _Limits:
+        return _Limits(self.a[chosen], self.b[chosen], self.c[chosen])
+
+    def nudged(self, p_nudge: int, q_nudge: int) -> np.ndarray:
+        return self.c - self.a * p_nudge - self.b * q_nudge
+
+
 def fit_plane(
     a: np.ndarray, b: np.ndarray, slopes: tuple[float, float], y: np.ndarray, bounds: tuple[int, int]
 ) -> Plane | None:
-    """`y[i, j]` is the result, clamped to `bounds`, for `a[i]` and `b[j]`. All are centred. Sums fit int32."""
-    shift = 31 - int(255 * sum(map(abs, slopes)) + 2).bit_length()
+    """`y[i, j]` is the result, clamped to `bounds`, for `a[i]` and `b[j]`. All have had their zero points taken off."""
+    largest_result = int(255 * sum(map(abs, slopes)) + 2)
+    shift = 31 - largest_result.bit_length()  # the most that keeps every sum within int32
     if shift < 1:
         return None
-    p, q = (round(slope * 2**shift) for slope in slopes)
-    (low, high), (a, b) = bounds, np.broadcast_arrays(a[:, None], b)
-    # `c` must lift each sum to its code's floor, and keep it under the next code's.
-    to_floor, half = (y << shift) - (a * p + b * q), 1 << shift - 1
-    below, above = (y > low) & (to_floor > half - _NEAR), (y < high) & (to_floor + 2 * half < half + _NEAR)
-    near = [(to_floor[pairs], a[pairs], b[pairs]) for pairs in (below, above)]
-    for more_p, more_q in itertools.product(sorted(range(-_MOST_NUDGE, _MOST_NUDGE + 1), key=abs), repeat=2):
-        least, bound = (distance - x * more_p - z * more_q for distance, x, z in near)
-        c = int(least.max(initial=half - _NEAR // 2))
-        if c < bound.min(initial=_NEAR // 2 - half) + 2 * half:
-            sums = a * (p + more_p) + b * (q + more_q) + c
-            if np.abs(sums).max() < 2**31 and np.array_equal((sums >> shift).clip(low, high), y):
-                return Plane(p + more_p, q + more_q, c, shift)
+    one, half = 2**shift, 2 ** (shift - 1)
+    p, q = (round(slope * one) for slope in slopes)
+    a, b = np.broadcast_arrays(a[:, None], b)
+    low, high = bounds
+
+    # A pair gives its code if `least_c <= c < least_c + one`. A code at a bound is also given by any sum beyond it.
+    least_c = y * one - (a * p + b * q)
+    floors, ceilings = _Limits(a, b, least_c), _Limits(a, b, least_c + one)
+    # Rounding to nearest puts `c` close to a half. To save time, the search leaves out limits that are far from there.
+    floors = floors.where((y > low) & (floors.c > half - 2 * _MOST_MOVE))
+    ceilings = ceilings.where((y < high) & (ceilings.c < half + 2 * _MOST_MOVE))
+
+    for p_nudge, q_nudge in itertools.product(_NUDGES, repeat=2):
+        floor = floors.nudged(p_nudge, q_nudge).max(initial=half - _MOST_MOVE)
+        ceiling = ceilings.nudged(p_nudge, q_nudge).min(initial=half + _MOST_MOVE)
+        plane = Plane(p + p_nudge, q + q_nudge, int(floor), shift)
+        if floor < ceiling and _gives_every_code(plane, a, b, y, bounds):
+            return plane
     return None
+
+
+def _gives_every_code(plane: Plane, a: np.ndarray, b: np.ndarray, y: np.ndarray, bounds: tuple[int, int]) -> bool:
+    sums = a * plane.p + b * plane.q + plane.c
+    fits_int32 = np.abs(sums).max() < 2**31
+    return fits_int32 and np.array_equal((sums >> plane.shift).clip(*bounds), y)

@@ -15,6 +15,7 @@ They and the stage's parameters are in `lane_order`, so that only the results ne
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lowp._cpu.isa.base import Isa, quads
 from lowp._cpu.kernels.copy import Matrix, Runs
@@ -28,12 +29,12 @@ from lowp._cpu.program import Task, Worker
 
 
 def tile_bundles(isa: Isa) -> int:
-    """Each takes four vectors of sums."""
+    """How many bundles a tile holds. Each takes four vectors of sums."""
     return 4 if isa.lanes == 16 else 2
 
 
 def element_bytes(group: int) -> int:
-    """Of the ring. With one tap to a multiply it holds int16, so any value and any zero point."""
+    """The size of a value in the ring. With one tap to a multiply it is int16, which suits any zero point."""
     return 2 if group == 1 else 1
 
 
@@ -49,7 +50,7 @@ class Split(Record):
 
 
 class Ring(Record):
-    """Its strides count elements."""
+    """The latest lines of the image, as many as one window spans. Its strides count elements."""
 
     data: Pointer
     line_stride: Integer
@@ -137,48 +138,77 @@ def _define_multiply_line(module: Module, isa: Isa, kind: StageKind, group: int,
     return line
 
 
-def depthwise(module: Module, isa: Isa, kind: StageKind, group: int, wide: bool) -> None:
-    """`group` taps go to each multiply: four with int8 weights, or else with int16."""
-    size = element_bytes(group)
-    multiply_line, task = _define_multiply_line(module, isa, kind, group, wide), DepthwiseTask.define(module)
-    code, job, ring, down, across = task.code, task.job, task.job.ring, task.job.down, task.job.across
-    image, starts, extents = task.index, [], []
-    for split, total in (job.channels, job.n), (job.pixels, across.outputs), (job.lines, down.outputs):
-        starts.append(image % split.count * split.extent)
-        extents.append((total - starts[-1]).min(split.extent))
-        image //= split.count
-    (channel, x, y), (channels, pixels, lines) = starts, extents
-    block = {"channel": channel, "channels": channels}
+class _Span(NamedTuple):
+    """A task's part of one axis of the result."""
 
-    out = job.out.data + image * job.out_image_stride + x * job.out.row_stride + channel * job.out.column_stride
-    ring_lines, copied = (down.taps - 1) * down.dilation + 1, code.variable(0)
+    start: Value
+    length: Value
+
+
+def _find_block(index: Value, *axes: tuple[Split, Value]) -> tuple[Value, list[_Span]]:
+    """A task's image, and its span of each axis. An axis is its split and its length, and the first varies fastest."""
+    spans = []
+    for split, length in axes:
+        start = index % split.count * split.extent
+        spans.append(_Span(start, (length - start).min(split.extent)))
+        index //= split.count
+    return index, spans
+
+
+def depthwise(module: Module, isa: Isa, kind: StageKind, group: int, wide: bool) -> None:
+    """Each multiply takes `group` taps. The weights are int8 if that is four, and otherwise int16."""
+    multiply_line = _define_multiply_line(module, isa, kind, group, wide)
+    task = DepthwiseTask.define(module)
+    code, job = task.code, task.job
+    ring = job.ring
+    down, across = job.down, job.across
+    image, (channels, pixels, lines) = _find_block(
+        task.index, (job.channels, job.n), (job.pixels, across.outputs), (job.lines, down.outputs)
+    )
+    out_image = job.out.data + image * job.out_image_stride
+    out = out_image + pixels.start * job.out.row_stride + channels.start * job.out.column_stride
+    ring_height = (down.taps - 1) * down.dilation + 1
+    first_uncopied = code.variable(0)
 
     def ring_line(number: Value) -> Value:
-        return ring.data + size * (number % ring_lines * ring.line_stride)
+        """The address in the ring of this line of the padded image."""
+        return ring.data + element_bytes(group) * (number % ring_height * ring.line_stride)
 
-    with code.loop(down.taps * across.taps, group * job.steps) as tap:
-        (job.taps + WORD * tap).store(ring.data)  # its weights are zero
-    with code.loop(y, y + lines) as line:
-        top = line * down.stride
-        with code.loop(copied.max(top), top + ring_lines) as number, code.loop(0, ring.phases) as phase:
+    def fill_ring(top: Value) -> None:
+        """Copies in the lines that a window starting at `top` needs, but for those that are there already."""
+        with code.loop(first_uncopied.max(top), top + ring_height) as number, code.loop(0, ring.phases) as phase:
             job.source.copy(
                 lines=job.source.lines,
-                target=ring_line(number) + size * phase * ring.phase_stride,
+                target=ring_line(number) + element_bytes(group) * phase * ring.phase_stride,
                 target_stride=ring.pixel_stride,
                 image=image,
                 y=number - down.padding,
-                x=across.origin(x) + phase,
+                x=across.origin(pixels.start) + phase,
                 x_stride=across.stride,
-                pixels=pixels + ring.extra_pixels,
-                **block,
+                pixels=pixels.length + ring.extra_pixels,
+                channel=channels.start,
+                channels=channels.length,
             )
-        copied.set(top + ring_lines)
+        first_uncopied.set(top + ring_height)
+
+    def point_taps(top: Value) -> None:
+        """Writes the address of each tap's run of values into `job.taps`, for a window starting at `top`."""
         with code.loop(0, down.taps) as row:
             start = ring_line(top + row * down.dilation)
             with code.loop(0, across.taps) as column:
                 phase, pixel = ((ring.taps + WORD * (2 * column + field)).load(I64) for field in range(2))
                 offset = phase * ring.phase_stride + pixel * ring.pixel_stride
-                (job.taps + WORD * (row * across.taps + column)).store(start + size * offset)
-        multiply_line(job=job, **block, worker=task.worker, size=pixels * ring.pixel_stride)
-        finished = Runs(job.results, ring.pixel_stride * kind.result_bytes)
-        job.out.scatter(out + line * job.out_line_stride, finished, pixels, channels, kind.result_bytes)
+                entry = job.taps + WORD * (row * across.taps + column)
+                entry.store(start + element_bytes(group) * offset)
+
+    # The last group may have spare taps. Their weights are zero, so any readable address will do.
+    with code.loop(down.taps * across.taps, group * job.steps) as spare_tap:
+        (job.taps + WORD * spare_tap).store(ring.data)
+    with code.loop(lines.start, lines.start + lines.length) as line:
+        top = line * down.stride
+        fill_ring(top)
+        point_taps(top)
+        run_length = pixels.length * ring.pixel_stride
+        multiply_line(job=job, worker=task.worker, size=run_length, channel=channels.start, channels=channels.length)
+        results = Runs(job.results, ring.pixel_stride * kind.result_bytes)
+        job.out.scatter(out + line * job.out_line_stride, results, pixels.length, channels.length, kind.result_bytes)
