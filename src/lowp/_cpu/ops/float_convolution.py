@@ -17,17 +17,18 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import F32, I32, I64, PTR, Module, Value, Variable
 from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Grid, Held, Position, threads_for
+from lowp._cpu.ops.blocks import Axis, Blocks, Cut, Grid, Held, Position, split
 from lowp._cpu.ops.windows import Slide
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task
 from lowp._cpu.sizes import even_part, parts, round_up
-from lowp._spec.symbols import larger, where
 from lowp._spec.window import Window
 
 _TILE_ROWS = 6
 _ADDRESSES_AT_ONCE = 8  # no fewer than a tile's rows
 # Guesses. A slice of a panel and a block's pixels should both stay in the level 2 cache.
-_SLICE_BYTES, _MOST_ROWS, _MOST_ADDRESSES = 64 << 10, 120, 2**14
+_SLICE_BYTES = 64 << 10
+_LEAST_ROWS, _MOST_ROWS = 24, 120
+_MOST_ADDRESSES = 2**14
 
 
 class Arithmetic(NamedTuple):
@@ -240,11 +241,9 @@ class FloatFilters:
         panels = self._groups * parts(self._n, self._panel_columns)
         pixel_cycles = taps * self._channels * parts(min(self._n, self._panel_columns), self._isa.lanes)  # in a panel
         cycles = pixels * panels * pixel_cycles
-        threads = threads_for(cycles, machine.threads)
-        by_columns = (pixels < self._n) & (panels >= threads)  # so that each thread reads a part of the larger operand
-        rows = even_part(pixels, min(_MOST_ROWS, _MOST_ADDRESSES // taps), _TILE_ROWS, where(by_columns, 1, threads))
-        columns = even_part(panels, CYCLES_PER_TASK // (rows * pixel_cycles), 1, where(by_columns, threads, 1))
-        return Blocks(1, pixels, panels, rows, larger(columns, 1), cycles, threads, _TILE_ROWS, by_columns)
+        rows = Cut(pixels, min(_MOST_ROWS, _MOST_ADDRESSES // taps), _TILE_ROWS, least=_LEAST_ROWS)
+        by_columns = pixels < self._n  # so that each thread reads only a part of the larger operand
+        return split(cycles, machine.threads, 1, rows, Cut(panels), by_columns=by_columns)
 
     def lower(self, window: Window, machine: Machine, x: Array, out: Array) -> list[Dispatch]:
         """The channels of both arrays must be contiguous, and the pixels of `out` evenly spaced."""
