@@ -8,7 +8,7 @@ from child import in_child
 from guards import GuardedPolicy
 
 from lowp._cpu import memory
-from lowp._graph import reference
+from lowp._graph import build, reference
 from lowp._graph.model import Model
 from lowp._graph.operators.float_convolution import float_convolution
 from lowp._graph.sizes import Trace
@@ -64,3 +64,18 @@ def test_nothing_outside_a_buffer_is_touched(end):
     memory.policy = GuardedPolicy(end)
     for name in CASES:
         check(name, [(2, 7, 8), (1, 1, 1)])
+
+
+@pytest.mark.parametrize("name", ["pointwise", "grouped", "depthwise", "sliced by taps"])
+def test_it_takes_in_the_pad_before_it_and_the_map_after_it(machine, name):
+    machine(3)
+    rng, (shape, terms) = np.random.default_rng(2), CASES[name]
+    x = placeholder("x", (2, 17, 12, shape[3] * terms.get("groups", 1)), np.float32)
+    padded = build.pad(x, [(0, 0), (1, 0), (2, 3), (0, 0)], 0)
+    y = float_convolution(padded, rng.standard_normal(shape, np.float32), **terms)
+    shortcut = placeholder("shortcut", y.shape, np.float32)
+    model, feeds = Model([x, shortcut], [z := abs(y + shortcut)]), {}
+    for source in x, shortcut:
+        feeds[source] = rng.standard_normal(source.shape, np.float32)
+    np.testing.assert_array_equal(model.run(*feeds.values())[0], reference.run([z], feeds, {})[0])
+    assert len(model.explain(*feeds.values())) == 1

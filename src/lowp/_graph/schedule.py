@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowp._graph import ops, reference
 from lowp._graph.fusion import Call, Fusion
 from lowp._graph.operators.count import Count
+from lowp._graph.operators.float_convolution import FloatConvolution
 from lowp._graph.places import Buffer, Place, long_axes
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from lowp._graph.sequels import with_sequels
@@ -27,7 +28,7 @@ def _uncoded(x: Tensor) -> Tensor:
     return x
 
 
-def _without_pad(tensor: Tensor, op: ops.Convolution | ops.Pool) -> Tensor:
+def _without_pad(tensor: Tensor, op: ops.Convolution | FloatConvolution | ops.Pool) -> Tensor:
     """The window's own padding can stand for a Pad of what adds nothing to its result."""
     x, *others = tensor.inputs
     pad = _uncoded(x).op
@@ -37,8 +38,11 @@ def _without_pad(tensor: Tensor, op: ops.Convolution | ops.Pool) -> Tensor:
         or op.window.padding is None
     ):
         return tensor
-    nothing = others[1].value if isinstance(op, ops.Convolution) else reference.neutral(op.kind, x.dtype)
-    if nothing is None or pad.value != nothing or x.dtype == FLOAT32:
+    if isinstance(op, ops.Pool):
+        nothing: Any = None if x.dtype == FLOAT32 else reference.neutral(op.kind, x.dtype)
+    else:
+        nothing = others[1].value if isinstance(op, ops.Convolution) else 0
+    if nothing is None or pad.value != nothing:
         return tensor
     down, across = (
         (own[0] + more[0], own[1] + more[1]) for own, more in zip(op.window.padding, pad.widths[1:3], strict=True)
@@ -79,6 +83,8 @@ def _without_late_terms(tensor: Tensor, op: ops.Convolution) -> Tensor:
 def _simplified(tensor: Tensor) -> Tensor:
     """An equal tensor that is nearer to what the operators do, or else `tensor` itself."""
     op = tensor.op
+    if isinstance(op, FloatConvolution):
+        return _without_pad(tensor, op)
     if not isinstance(op, ops.Convolution | ops.Pool):
         return tensor
     unpadded = _without_pad(tensor, op)

@@ -12,8 +12,11 @@ from typing import NamedTuple
 from lowp._graph import ops
 from lowp._graph.fusion import Call
 from lowp._graph.loops import FEW_COLUMNS, Loop
+from lowp._graph.operators.float_convolution import FloatConvolution
 from lowp._graph.places import Buffer, Place, long_axes, merged, typical
 from lowp._graph.sizes import Shape, equal, is_one, same
+
+_LAYERS = (ops.Product, ops.Convolution, FloatConvolution)
 
 
 class Joined(NamedTuple):
@@ -44,7 +47,7 @@ def _buffers(step: Loop | Call) -> set[Buffer]:
 def _as_matrix(layer: Call, loop: Loop) -> list[Shape] | None:
     """The loop's axes as `Joined` has them, if it reads each element of the layer's result only for its own place."""
     result = layer.result
-    if not isinstance(layer.tensor.op, ops.Product | ops.Convolution) or loop.reduced is not None or not loop.stores:
+    if not isinstance(layer.tensor.op, _LAYERS) or loop.reduced is not None or not loop.stores:
         return None
     written = {place.buffer for _, place in loop.stores}
     if any(place and place.buffer in written for place in [*layer.operands, *loop.loads]):

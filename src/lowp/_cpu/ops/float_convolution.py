@@ -25,10 +25,12 @@ from lowp._spec.window import Window
 
 _TILE_ROWS = 6
 _ADDRESSES_AT_ONCE = 8  # no fewer than a tile's rows
-# Guesses. A slice of a panel and a block's pixels should both stay in the level 2 cache.
-_SLICE_BYTES = 64 << 10
+# Guesses. A slice of a panel should stay in the level 1 cache, and a block's pixels and results in level 2.
+_SLICE_BYTES = 32 << 10
 _LEAST_ROWS, _MOST_ROWS = 24, 120
+_MOST_COLUMNS = 512
 _MOST_ADDRESSES = 2**14
+_TILES_TO_FETCH = 8  # the next slice
 
 
 class Arithmetic(NamedTuple):
@@ -56,7 +58,7 @@ class FloatPanel(Signature):
 
 
 class FloatConvolution(Record):
-    grid: Grid  # a row is an output pixel, and a column is a panel
+    grid: Grid  # a row is an output pixel. If there are groups, each has whole panels of columns.
     x: Pointer
     image_stride: Integer
     line_stride: Integer
@@ -104,6 +106,10 @@ def float_panel(module: Module, isa: Isa, arithmetic: Arithmetic, vectors: int, 
     def add_product(total: Variable, x: Value, w: Value) -> None:
         total.set(isa.fma(x, w, total.get()) if arithmetic.is_fused else x * w + total)
 
+    # The weights after these come from memory meanwhile, a little at each step.
+    ahead = code.variable(
+        panel.weights + panel.taps * (panel.end_channel - panel.first_channel) * (vectors * isa.lanes)
+    )
     with code.loop(0, panel.rows, _TILE_ROWS) as top:
         sums = [[code.variable(0, vector) for _ in columns] for _ in range(_TILE_ROWS)]
         with code.when(panel.resumes != 0):
@@ -128,6 +134,8 @@ def float_panel(module: Module, isa: Isa, arithmetic: Arithmetic, vectors: int, 
             else:
                 with code.loop(panel.first_channel, panel.end_channel, F32.size) as channel:
                     w, offset = next_weights(), channel.opaque()
+                    ahead.prefetch(level=2)
+                    ahead.set(ahead + vectors * vector.size // _TILES_TO_FETCH)
                     for pixel, totals in zip(pixels, sums, strict=True):
                         x = (pixel + offset).load(F32).splat(isa.lanes)
                         for column in columns:
@@ -173,7 +181,7 @@ def float_convolution(module: Module, isa: Isa) -> None:
     with code.when(job.held.key != at.row):
         job.held.key = at.row
         _fill_table(job, at.row, at.rows)
-    with code.loop(at.column, at.column + at.columns) as number:
+    with code.loop(at.column // job.panel_columns, (at.column + at.columns).parts(job.panel_columns)) as number:
         group, place = number // job.group_panels, number % job.group_panels
         left = place * job.panel_columns
         columns = (job.n - left).min(job.panel_columns)
@@ -242,8 +250,10 @@ class FloatFilters:
         pixel_cycles = taps * self._channels * parts(min(self._n, self._panel_columns), self._isa.lanes)  # in a panel
         cycles = pixels * panels * pixel_cycles
         rows = Cut(pixels, min(_MOST_ROWS, _MOST_ADDRESSES // taps), _TILE_ROWS, least=_LEAST_ROWS)
+        width = self._n if self._groups == 1 else panels * self._panel_columns
+        columns = Cut(width, _MOST_COLUMNS, self._panel_columns)
         by_columns = pixels < self._n  # so that each thread reads only a part of the larger operand
-        return split(cycles, machine.threads, 1, rows, Cut(panels), by_columns=by_columns)
+        return split(cycles, machine.threads, 1, rows, columns, by_columns=by_columns)
 
     def lower(self, window: Window, machine: Machine, x: Array, out: Array) -> list[Dispatch]:
         """The channels of both arrays must be contiguous, and the pixels of `out` evenly spaced."""
@@ -284,4 +294,5 @@ class FloatFilters:
             last_panel=self._panel((self._n - 1) % self._panel_columns + 1),
         )
         code = Code(float_convolution, self._isa)
-        return [Dispatch(code, FloatConvolutionTask, job, blocks.tasks, blocks.threads, blocks.cycles)]
+        dispatch = Dispatch(code, FloatConvolutionTask, job, blocks.tasks, blocks.threads, blocks.cycles)
+        return [dispatch._replace(blocks=blocks) if self._groups == 1 else dispatch]
