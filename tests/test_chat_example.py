@@ -12,7 +12,7 @@ import pytest
 from onnx_models.building import codes, parsed, runtime, scales
 
 from lowp.onnx import Session
-from lowp.onnx._program import Program
+from lowp.onnx._program import OnnxProgram
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -55,8 +55,8 @@ def generated(session, prompt, count):
 
 
 def test_the_tokens_are_onnxruntimes_from_one_translation(decoder, no_stored_plans, monkeypatch):
-    translations, translate = [], Program.translate
-    monkeypatch.setattr(Program, "translate", lambda *args: translations.append(args) or translate(*args))
+    translations, translate = [], OnnxProgram.translate
+    monkeypatch.setattr(OnnxProgram, "translate", lambda *args: translations.append(args) or translate(*args))
     tokens = generated(Session(decoder), [5, 9, 2], 12)
     assert tokens == generated(runtime(decoder), [5, 9, 2], 12)
     assert len(set(tokens)) > 3

@@ -25,7 +25,7 @@ from lowp._bench import race, runtimes
 from lowp._bench.contenders import Contender
 from lowp._bench.environment import lacking
 from lowp._bench.peers import PEERS, Peer
-from lowp._bench.workload import Shape, Workload
+from lowp._bench.workload import ProductShape, Workload
 from lowp._cli import info, main
 
 RANDOM = np.random.default_rng(0)
@@ -437,7 +437,7 @@ def test_the_benchmarks_judge_agrees_with_the_oracle(sizes, depthwise):
         if depthwise
         else f"{size}:{inputs}:{outputs}:{window}:{stride}"
     )
-    layer = Workload.random(Shape.parse(text))
+    layer = Workload.random(ProductShape.parse(text))
     options = {"stride": stride, "padding": "same", "groups": inputs if depthwise else 1, "bias": layer.bias}
     stage = lowp.FloatScale(layer.scale, zero_point=layer.zero_point)
     expected = oracle.conv2d(layer.a, layer.b, x_zero_point=layer.a_zero_point, output=stage, **options)

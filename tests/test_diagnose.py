@@ -12,7 +12,7 @@ from child import run_python
 
 import lowp
 from lowp._bench.peers import PEERS
-from lowp._bench.workload import Shape, Workload
+from lowp._bench.workload import ProductShape, Workload
 
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.integers(0, 256, (200, 41), np.uint8), RANDOM.integers(-128, 128, (41, 12), np.int8)
@@ -156,7 +156,7 @@ def test_bad_arguments():
 
 
 def causes_on(peer, shape):
-    case = Workload.random(Shape.parse(shape))
+    case = Workload.random(ProductShape.parse(shape))
     device = PEERS[peer].build(case, 1)
     device.run()
     terms = {"bias": case.bias, "output": lowp.FixedPoint.from_scale(case.scale, zero_point=case.zero_point)}

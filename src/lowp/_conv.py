@@ -25,7 +25,7 @@ from lowp._spec.problem import (
     check_row_scale,
 )
 from lowp._spec.stages import RAW_SUMS, Stage
-from lowp._spec.terms import Terms
+from lowp._spec.terms import LayerTerms
 from lowp._spec.window import check_groups, check_window
 
 if TYPE_CHECKING:
@@ -96,7 +96,9 @@ class Conv2d(Prepared):
             result = self._calls.latest(out, x)
             return self._check_and_run(as_array("x", x), out) if result is None else result
         except OverflowError:
-            raise overflow.in_layer(Terms.of_convolution(np.asarray(x), self._arguments()), self._stage, 4) from None
+            raise overflow.in_layer(
+                LayerTerms.of_convolution(np.asarray(x), self._arguments()), self._stage, 4
+            ) from None
 
     def _check_and_run(self, x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
         if (result := self._calls.repeat(out, x)) is not None:

@@ -12,7 +12,7 @@ from lowp._spec import overflow
 from lowp._spec.checks import INT16, as_array, check_integers, check_out
 from lowp._spec.problem import Problem, check_eight_bit, check_output, check_product, check_weights
 from lowp._spec.stages import RAW_SUMS, Stage
-from lowp._spec.terms import Terms
+from lowp._spec.terms import LayerTerms
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -55,7 +55,7 @@ class Layer(Prepared):
             return self._run_overridden(a, out, a_zero_point, output, row_scale)
         except OverflowError:
             overrides = {} if a_zero_point is None else {"a_zero_point": a_zero_point}
-            terms = Terms.of_product(np.asarray(a), self._arguments() | overrides)
+            terms = LayerTerms.of_product(np.asarray(a), self._arguments() | overrides)
             raise overflow.in_layer(terms, output or self._stage, np.ndim(a)) from None
 
     def _run_overridden(self, a: Any, out: Any, a_zero_point: Any, output: Any, row_scale: Any) -> np.ndarray:

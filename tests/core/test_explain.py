@@ -10,7 +10,7 @@ from draws import Draw
 import lowp
 from lowp import Spec
 from lowp._cpu.runtime import threads
-from lowp._cpu.runtime.records import Pool
+from lowp._cpu.runtime.records import ThreadPool
 
 MIB = 1 << 20
 PYTHON_OBJECTS = 64 << 10  # tracemalloc also sees the plan's own small objects
@@ -21,7 +21,7 @@ def workspace_of(call, out=None):
     """The most memory that a call holds at once, beyond its result."""
     call()  # compiling is no part of it
     threads.settings.value += 1  # forget the plan, and the workspace that is kept for the next call
-    ctypes.c_int64.from_address(threads.POOL + Pool.offset("spare_workspace")).value = 0
+    ctypes.c_int64.from_address(threads.POOL + ThreadPool.offset("spare_workspace")).value = 0
     tracemalloc.start()
     try:
         result = call()

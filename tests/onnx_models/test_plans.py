@@ -21,7 +21,7 @@ from lowp._cpu import journal
 from lowp._cpu.llvm import cache
 from lowp._graph.model import Model
 from lowp.onnx import Session
-from lowp.onnx._program import Program
+from lowp.onnx._program import OnnxProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing in this model runs on lowp")
 RNG = np.random.default_rng(0)
@@ -40,7 +40,7 @@ def plans(monkeypatch):
 
 @pytest.fixture
 def translations(monkeypatch):
-    return counted(monkeypatch, Program, "translate")
+    return counted(monkeypatch, OnnxProgram, "translate")
 
 
 @pytest.fixture
@@ -184,11 +184,11 @@ def test_a_later_session_translates_nothing_and_packs_nothing_even_for_other_nam
 import numpy as np, lowp.onnx
 from lowp._cpu import models
 from lowp._cpu.llvm import jit
-from lowp.onnx._program import Program
-translate, Program.translate, models.pack = Program.translate, None, None
+from lowp.onnx._program import OnnxProgram
+translate, OnnxProgram.translate, models.pack = OnnxProgram.translate, None, None
 session, feeds = lowp.onnx.Session({str(path)!r}), {{"a": np.ones((7, 1100), np.uint8), "ids": np.arange(7)}}
 print(session.run(None, feeds)[0].sum())
-Program.translate = translate
+OnnxProgram.translate = translate
 session.run(["first"], feeds)
 """
     feeds = {"a": np.ones((7, 1100), np.uint8), "ids": np.arange(7)}

@@ -16,7 +16,7 @@ from roll_calls import MOST_TASKS, roll_call
 from workload import is_asleep, multiplies_correctly, thread_ids, use_threads
 
 from lowp._cpu.runtime import pool, threads
-from lowp._cpu.runtime.records import Pool
+from lowp._cpu.runtime.records import ThreadPool
 
 
 def assert_each_ran_once_and_in_turn(launches, notes):
@@ -86,7 +86,7 @@ def test_callers_compete_for_the_pool():
 @in_child
 def test_tickets_begin_again_before_they_overflow():
     launches = [(100, 9), (30, 30), (50, 4)] * 3
-    tickets = ctypes.c_int64.from_address(threads.POOL + Pool.offset("tickets"))
+    tickets = ctypes.c_int64.from_address(threads.POOL + ThreadPool.offset("tickets"))
     tickets.value = pool.MOST_TICKETS - 200
     assert_each_ran_once_and_in_turn(launches, roll_call(launches)())
     assert tickets.value < 1000

@@ -19,7 +19,7 @@ SHAPES = [
 ]
 
 
-class BlockLayer(NamedTuple):
+class BlockCase(NamedTuple):
     """The weights are `scale * (codes - zero_point)`, as in Q4_0 and Q8_0. XNNPACK refuses a negative scale."""
 
     x: np.ndarray
@@ -28,7 +28,7 @@ class BlockLayer(NamedTuple):
     bits: int
 
     @classmethod
-    def random(cls, m: int, k: int, n: int, bits: int) -> BlockLayer:
+    def random(cls, m: int, k: int, n: int, bits: int) -> BlockCase:
         random = np.random.default_rng(0)
         scale = (random.uniform(0.05, 0.5, (n, k // RUN)) / 2**bits).astype(np.float16)
         return cls(
@@ -51,7 +51,7 @@ class BlockLayer(NamedTuple):
         return self.codes if self.bits == 8 else self.codes[:, 1::2] * np.uint8(16) + self.codes[:, ::2]
 
 
-def _on_onnxruntime(layer: BlockLayer, threads: int) -> Contender:
+def _on_onnxruntime(layer: BlockCase, threads: int) -> Contender:
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
@@ -76,7 +76,7 @@ def _on_onnxruntime(layer: BlockLayer, threads: int) -> Contender:
     return Contender(partial(session.run_with_iobinding, binding), y.numpy)
 
 
-def _litert_model(layer: BlockLayer) -> bytes:
+def _litert_model(layer: BlockCase) -> bytes:
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
@@ -112,7 +112,7 @@ def _litert_model(layer: BlockLayer) -> bytes:
     return bytes(builder.Output())
 
 
-def _on_xnnpack(layer: BlockLayer, threads: int) -> Contender:
+def _on_xnnpack(layer: BlockCase, threads: int) -> Contender:
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(model_content=_litert_model(layer), num_threads=threads)
@@ -122,7 +122,7 @@ def _on_xnnpack(layer: BlockLayer, threads: int) -> Contender:
     return Contender(interpreter.invoke, partial(interpreter.get_tensor, y["index"]))
 
 
-def _on_torch(layer: BlockLayer, threads: int) -> Contender:
+def _on_torch(layer: BlockCase, threads: int) -> Contender:
     """In bfloat16, the only dtype for which its kernel uses vectors."""
     import torch
 
@@ -138,7 +138,7 @@ def _on_torch(layer: BlockLayer, threads: int) -> Contender:
 
 
 class BlockPeer(NamedTuple):
-    build: Callable[[BlockLayer, int], Contender]
+    build: Callable[[BlockCase, int], Contender]
     packages: tuple[str, ...]
     bits: tuple[int, ...]
     column_unit: int = 1  # it takes only an N that this divides
@@ -151,7 +151,7 @@ PEERS = {
 }
 
 
-def race(layer: BlockLayer, peers: Sequence[str], *, threads: int, rounds: int) -> dict[str, dict[str, float]]:
+def race(layer: BlockCase, peers: Sequence[str], *, threads: int, rounds: int) -> dict[str, dict[str, float]]:
     """Each contender's `seconds` per call, `gops`, `gbps` of weights, and relative RMS `error` against float64."""
     weights = layer.weights()
     run = partial(lowp.Dense(weights), layer.x)

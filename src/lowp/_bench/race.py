@@ -12,12 +12,12 @@ from threadpoolctl import threadpool_limits
 from lowp._bench.contenders import on_lowp, on_numpy
 from lowp._bench.peers import PEERS
 from lowp._bench.turns import best_seconds
-from lowp._bench.workload import Shape, Workload
+from lowp._bench.workload import ProductShape, Workload
 
 _PEER_TOLERANCE = 1  # each library rounds its output stage in its own way
 
 
-def race(shape: Shape, peers: Sequence[str], *, kernel: str | None, threads: int, rounds: int) -> dict[str, Any]:
+def race(shape: ProductShape, peers: Sequence[str], *, kernel: str | None, threads: int, rounds: int) -> dict[str, Any]:
     """Each contender's `seconds` per call, its `gops`, its `largest_error` in output codes, and if it is `exact`."""
     layer = Workload.random(shape)
     contenders = {"lowp": on_lowp(layer, kernel)}

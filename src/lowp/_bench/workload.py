@@ -39,7 +39,7 @@ _CODE_DEVIATION = 74  # of uniform 8-bit values
 _RESULT_DEVIATION = 40  # leaves most results unsaturated
 
 
-class Shape(NamedTuple):
+class ProductShape(NamedTuple):
     name: str
     a: tuple[int, ...]  # (M, K), or an NHWC image
     b: tuple[int, ...]  # (K, N), or OHWI filters
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
     stride: int = 1
 
     @classmethod
-    def parse(cls, text: str) -> Shape:
+    def parse(cls, text: str) -> ProductShape:
         if match := re.fullmatch("x".join([_SIZE] * 3), text):
             m, k, n = map(int, match.groups())
             return cls(text, (m, k), (k, n), n)
@@ -75,7 +75,7 @@ class Workload:
     zero_point: int = 5
 
     @classmethod
-    def random(cls, shape: Shape) -> Workload:
+    def random(cls, shape: ProductShape) -> Workload:
         """Values span the whole 8-bit range, where a kernel that saturates shows itself."""
         random, n = np.random.default_rng(0), shape.columns
         sum_deviation = _CODE_DEVIATION**2 * math.sqrt(math.prod(shape.b) / n)

@@ -86,7 +86,7 @@ def _power_of_two(blocks: np.ndarray) -> Terms:
         return {"scale": np.ldexp(np.float32(1), exponents).astype(np.float16 if small else np.float32)}
 
 
-class _Kind(NamedTuple):
+class _BlockType(NamedTuple):
     nbytes: int  # of one block in the file
     codes: Callable[[np.ndarray], np.ndarray]
     terms: Callable[[np.ndarray], Terms]
@@ -98,16 +98,16 @@ class _Kind(NamedTuple):
 
 
 KINDS = {
-    "Q4_0": _Kind(18, _nibbles, _scale, bits=4, lowest=-8),
-    "Q4_1": _Kind(20, _nibbles, _scale_and_offset, bits=4),
-    "Q5_0": _Kind(22, _five_bits, _scale, bits=5, lowest=-16),
-    "Q5_1": _Kind(24, _five_bits, _scale_and_offset, bits=5),
-    "Q8_0": _Kind(34, _signed_bytes, _scale, bits=8, lowest=-128),
-    "Q4_K": _Kind(144, _q4_k_codes, _six_bit_terms, bits=4, values=SUPER_BLOCK),
-    "Q5_K": _Kind(176, _q5_k_codes, _six_bit_terms, bits=5, values=SUPER_BLOCK),
-    "Q6_K": _Kind(210, _q6_k_codes, _q6_k_terms, bits=6, lowest=-32, values=SUPER_BLOCK, block_size=HALF_RUN),
-    "IQ4_NL": _Kind(18, _nibbles, _scale, bits=4, lowest=min(_IQ4_NL), table=_IQ4_NL),
-    "MXFP4": _Kind(17, _nibbles, _power_of_two, bits=4, lowest=min(_DOUBLED_E2M1), table=_DOUBLED_E2M1),
+    "Q4_0": _BlockType(18, _nibbles, _scale, bits=4, lowest=-8),
+    "Q4_1": _BlockType(20, _nibbles, _scale_and_offset, bits=4),
+    "Q5_0": _BlockType(22, _five_bits, _scale, bits=5, lowest=-16),
+    "Q5_1": _BlockType(24, _five_bits, _scale_and_offset, bits=5),
+    "Q8_0": _BlockType(34, _signed_bytes, _scale, bits=8, lowest=-128),
+    "Q4_K": _BlockType(144, _q4_k_codes, _six_bit_terms, bits=4, values=SUPER_BLOCK),
+    "Q5_K": _BlockType(176, _q5_k_codes, _six_bit_terms, bits=5, values=SUPER_BLOCK),
+    "Q6_K": _BlockType(210, _q6_k_codes, _q6_k_terms, bits=6, lowest=-32, values=SUPER_BLOCK, block_size=HALF_RUN),
+    "IQ4_NL": _BlockType(18, _nibbles, _scale, bits=4, lowest=min(_IQ4_NL), table=_IQ4_NL),
+    "MXFP4": _BlockType(17, _nibbles, _power_of_two, bits=4, lowest=min(_DOUBLED_E2M1), table=_DOUBLED_E2M1),
 }
 
 

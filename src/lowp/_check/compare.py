@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lowp._bench.models import attempt
 from lowp._bench.runtimes import RUNTIMES, Feeds
 from lowp._check import Part
-from lowp._check.product import Product, products
+from lowp._check.product import FoundProduct, products
 from lowp._check.slack import slack
 from lowp._diagnosis.diagnose import MAX_RESULTS
 from lowp._graph.session import BaseSession
@@ -44,7 +44,7 @@ def _on_peer(peer: str, path: Path, feeds: Feeds, expected: np.ndarray) -> np.nd
     return found
 
 
-def _result(found: np.ndarray, expected: np.ndarray, allowed: float, product: Product | None) -> dict[str, Any]:
+def _result(found: np.ndarray, expected: np.ndarray, allowed: float, product: FoundProduct | None) -> dict[str, Any]:
     apart = codes_apart(found, expected, allowed)
     result = {"differing": int(np.count_nonzero(apart)), "largest": int(apart.max(initial=0))}
     if not apart.any() or product is None:

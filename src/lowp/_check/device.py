@@ -23,7 +23,7 @@ from lowp._diagnosis.diagnose import MAX_RESULTS, diagnose
 from lowp._diagnosis.stage_faults import LAYOUT_WORDING, other_orders
 from lowp._operations import Operation
 from lowp._operations.arithmetic import Arithmetic
-from lowp._operations.trace import Trace
+from lowp._operations.trace import RecordedRun
 
 _Tensors = dict[str, np.ndarray]  # by name
 _NO_CAUSE: dict[str, Any] = {"channels": [], "causes": [], "values": {}, "report": ""}
@@ -54,10 +54,10 @@ def _count(found: _Tensors, expected: _Tensors, allowed: Mapping[str, float]) ->
     return {"differing": differing, "largest": max(int(one.max(initial=0)) for one in apart)}
 
 
-class Device:
+class DeviceFollower:
     """Follows a device through `trace`, which is a run of the model at `path` by a session of the class `opener`."""
 
-    def __init__(self, path: Path, opener: Callable[[bytes], Any], trace: Trace) -> None:
+    def __init__(self, path: Path, opener: Callable[[bytes], Any], trace: RecordedRun) -> None:
         self._path, self._opener, self._trace = path, opener, trace
         self._changed: _Tensors = {}  # what the device holds, where that is not the model's
         self._unseen: set[str] = set()  # tensors that it has computed, with no file to show them

@@ -20,7 +20,7 @@ from lowp._spec.checks import INT32, limits
 _View = tuple[ops.Op, tuple[int, ...]]  # with its input's shape
 
 
-class Product(NamedTuple):
+class FoundProduct(NamedTuple):
     tensor: Tensor
     op: ops.Product | ops.Convolution
     x: np.ndarray
@@ -91,7 +91,7 @@ def common_causes(found: Sequence[list[str]]) -> list[str]:
     return [c for c in candidates if all(c in causes or c.partition("+")[0] in causes for causes in found)]
 
 
-def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[Product]:
+def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[FoundProduct]:
     """Those of a session that has just run on `feeds`."""
     (route, model), arrays = session._runner.segment(*session._request(None, feeds))
     if route.rest is not None or route.in_numpy or route.state or not model.outputs:
@@ -106,7 +106,7 @@ def products(session: BaseSession, feeds: Mapping[str, np.ndarray]) -> list[Prod
         if isinstance(tensor.op, ops.Product | ops.Convolution):
             x, b, zero_point = reference.run(tensor.inputs[:3], given, bindings)
             found.append(
-                Product(
+                FoundProduct(
                     tensor,
                     tensor.op.with_sizes(partial(value_of, bindings=bindings)),
                     x,

@@ -13,7 +13,7 @@ import tflite
 
 from lowp._check import Part
 from lowp._operations import Operation
-from lowp.tflite._file import File, Operator, read
+from lowp.tflite._file import File, FileOperator, read
 
 # Places in the vtables of the schema's Tensor, SubGraph and Model.
 _SHAPE, _INPUTS, _OUTPUTS, _OPERATORS, _SIGNATURES = 4, 6, 8, 10, 18
@@ -28,7 +28,7 @@ def _replace_vector(data: bytearray, table: Any, slot: int, values: Sequence[int
         data += struct.pack(f"<I{len(values)}i", len(values), *values)
 
 
-def _cut(content: bytes, file: File, operator: Operator, feeds: Mapping[str, np.ndarray]) -> bytes:
+def _cut(content: bytes, file: File, operator: FileOperator, feeds: Mapping[str, np.ndarray]) -> bytes:
     data, model = bytearray(content), tflite.Model.GetRootAs(content)
     graph = model.Subgraphs(0)
     inputs = [index for index in dict.fromkeys(operator.inputs) if index >= 0 and file.tensors[index].name in feeds]

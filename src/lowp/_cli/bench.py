@@ -13,7 +13,7 @@ import lowp
 from lowp._bench import environment
 from lowp._bench.peers import PEERS
 from lowp._bench.race import lead, race, summarize
-from lowp._bench.workload import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, Shape
+from lowp._bench.workload import CONV_SHAPES, DENSE_SHAPES, SHAPE_FORMS, ProductShape
 from lowp._cli import bench_blocks, bench_gpu, bench_models, bench_options
 from lowp._cpu import choose_kernel, peak_gops
 from lowp._model_files import is_model
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument("--gpu", action="store_true", default=None, help="time lowp.gpu, with transfers shown apart")
 
 
-def _measure(shapes: list[Shape], args: argparse.Namespace) -> dict[str, Any]:
+def _measure(shapes: list[ProductShape], args: argparse.Namespace) -> dict[str, Any]:
     kernel, threads, rounds = choose_kernel(args.kernel).name, bench_options.threads(args), bench_options.rounds(args)
     held_to_avx2 = args.kernel == "avx2" and lowp.kernels()[0] != "avx2"
     peers = bench_options.choose_peers(args.peers, {name: peer.lacks for name, peer in PEERS.items()})
@@ -125,13 +125,13 @@ def _run_blocks(args: argparse.Namespace) -> None:
 
 def _run_gpu(args: argparse.Namespace) -> None:
     _refuse(args, _CPU_FLAGS, "--gpu times products on the GPU alone")
-    report = bench_gpu.measure([Shape.parse(text) for text in args.shapes or bench_gpu.SHAPES])
+    report = bench_gpu.measure([ProductShape.parse(text) for text in args.shapes or bench_gpu.SHAPES])
     bench_options.show(args, report, bench_gpu.print_table)
 
 
 def _run_shapes(args: argparse.Namespace) -> None:
     texts = args.shapes + (CONV_SHAPES if args.conv else [])
-    report = _measure([Shape.parse(text) for text in texts or DENSE_SHAPES], args)
+    report = _measure([ProductShape.parse(text) for text in texts or DENSE_SHAPES], args)
     bench_options.show(args, report, _print_table)
     if wrong := [row["shape"] for row in report["shapes"] if not row["results"]["lowp"]["exact"]]:
         raise RuntimeError(f"lowp's result is wrong at {', '.join(wrong)}; please report this bug, with `lowp info`")

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import lowp
 from lowp._bench import environment
-from lowp._bench.blocks import PEERS, SHAPES, BlockLayer, race
+from lowp._bench.blocks import PEERS, SHAPES, BlockCase, race
 from lowp._bench.race import summarize
 from lowp._cli import bench_options
 from lowp._spec.blocks import RUN
@@ -30,7 +30,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     threads, rounds, rows = bench_options.threads(args), bench_options.rounds(args), list[dict[str, Any]]()
     lowp.set_num_threads(threads)
     for text, (m, k, n) in tqdm(shapes.items(), unit="shape", leave=False):
-        results = race(BlockLayer.random(m, k, n, args.bits), peers, threads=threads, rounds=rounds)
+        results = race(BlockCase.random(m, k, n, args.bits), peers, threads=threads, rounds=rounds)
         own, *rivals = (result["gops"] for result in results.values())
         rows.append({"shape": text, "results": results, "over_fastest_peer": own / max(rivals) if rivals else None})
     return environment.describe(None, threads, (PEERS[name].packages[0] for name in peers)) | {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lowp._bench.workload import Shape
+from lowp._bench.workload import ProductShape
 
 SHAPES = ["1x4096x4096", "128x384x1536", "512x512x512", "1024x1024x1024"]
 _DTYPES = ("float32", "float16", "int8")
@@ -53,7 +53,7 @@ def _cublas_seconds(torch: Any, m: int, k: int, n: int, dtype: str) -> float:
         return min(best_seconds(partial(product, left, right), torch.cuda.synchronize) for right in layouts)
 
 
-def measure(shapes: list[Shape]) -> dict[str, Any]:
+def measure(shapes: list[ProductShape]) -> dict[str, Any]:
     from lowp.gpu._timing import time_product
 
     for shape in shapes:

@@ -10,11 +10,11 @@ import numpy as np
 from tqdm import tqdm
 
 from lowp._check.compare import blank_row
-from lowp._check.device import Device
+from lowp._check.device import DeviceFollower
 from lowp._cli import files
 from lowp._cli.inputs import Feeds
 from lowp._model_files import open_session
-from lowp._operations.trace import Trace, file_stem
+from lowp._operations.trace import RecordedRun, file_stem
 from lowp._spec.checks import printable
 
 DEVICE = "device"
@@ -57,7 +57,7 @@ def _read(paths: list[str], like: np.ndarray) -> np.ndarray:
 def rows(model: str, feeds: Feeds, folder: str) -> list[dict[str, Any]]:
     """One for each operator. It has no result if the folder has none of its outputs."""
     listing, session = _listing(folder), open_session(model)
-    trace = Trace(session, feeds)
+    trace = RecordedRun(session, feeds)
     stems = [
         {name: file_stem(place, operation, role) for role, name in operation.outputs.items() if name in trace.tensors}
         for place, operation in enumerate(trace.operations)
@@ -70,7 +70,7 @@ def rows(model: str, feeds: Feeds, folder: str) -> list[dict[str, Any]]:
         )
     for stem in sorted(stem for stem in listing.keys() - set(wanted) if stem.endswith("_output")):
         files.note(listing[stem][0], "it is no output of this model, and is passed over")
-    device, found = Device(Path(model), type(session), trace), []
+    device, found = DeviceFollower(Path(model), type(session), trace), []
     for place, operation in enumerate(tqdm(trace.operations, unit="operator", leave=False, disable=None)):
         given = {
             name: _read(listing[stem], trace.tensors[name]) for name, stem in stems[place].items() if stem in listing

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 import lowp
 from lowp._bench.contenders import on_lowp, on_numpy
 from lowp._bench.turns import best_seconds
-from lowp._bench.workload import Shape, Workload
+from lowp._bench.workload import ProductShape, Workload
 from lowp._cpu import host
 
 _SHAPE = "128x384x1536"  # MiniLM's largest layer, on 128 tokens
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    layer = Workload.random(Shape.parse(_SHAPE))
+    layer = Workload.random(ProductShape.parse(_SHAPE))
     plan = lowp.explain(layer.a, layer.b)
     print(f"Workload   {_SHAPE} in int8, with a zero point, a bias and a scale per channel")
     print(f"Kernel  {plan.kernel} on {host.description()}, {plan.threads} thread{'s' * (plan.threads > 1)}", flush=True)

@@ -17,7 +17,7 @@ from lowp._diagnosis.stage_faults import in_fixed_point
 from lowp._model_files import open_session
 from lowp._operations import Operation
 from lowp._operations.arithmetic import Arithmetic
-from lowp._operations.trace import Trace, file_stem
+from lowp._operations.trace import RecordedRun, file_stem
 from lowp._spec.checks import INT32
 from lowp._spec.stages import Accumulator, CodeStage, Dequantize, FixedPoint, FloatScale
 from lowp._spec.window import check_window
@@ -67,7 +67,7 @@ def _sums(product: Arithmetic, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return sums.astype(np.int32) if fits else sums
 
 
-def _contents(trace: Trace, operation: Operation) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _contents(trace: RecordedRun, operation: Operation) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """An operator's parameters, and its arrays by role."""
     arrays, parameters = trace.arrays(operation.inputs), {}
     if product := trace.arithmetic(operation):
@@ -100,7 +100,7 @@ def _for_json(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not np.isfinite(value) else value
 
 
-def _write(trace: Trace, folder: Path, form: str) -> list[dict[str, Any]]:
+def _write(trace: RecordedRun, folder: Path, form: str) -> list[dict[str, Any]]:
     layers = []
     for place, operation in enumerate(tqdm(trace.operations, unit="operator", leave=False, disable=None)):
         parameters, arrays = _contents(trace, operation)
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
     session, folder = open_session(args.model), Path(args.output)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--output must be a folder, but {args.output!r} is a file; choose another name")
-    trace = Trace(session, inputs.one_run(inputs.runs(args, session.get_inputs())))
+    trace = RecordedRun(session, inputs.one_run(inputs.runs(args, session.get_inputs())))
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".draft", ".lowp-", folder) as draft:
         layers = _write(trace, Path(draft), args.format)

@@ -11,7 +11,7 @@ from lowp._cpu.layout import Walk, walk
 from lowp._cpu.models import IntegerProduct
 from lowp._cpu.ops.product.lower import Product
 from lowp._cpu.ops.product.patches import patch_reader
-from lowp._cpu.plans import Spec
+from lowp._cpu.plans import ArraySpec
 from lowp._cpu.program import Array, Dispatch, Machine
 from lowp._spec.stages import Stage
 from lowp._spec.window import Window
@@ -24,7 +24,7 @@ class DynamicConvolution(IntegerProduct):
         self, kernel: Kernel, dtype: np.dtype, w: np.ndarray, window: Window, w_zero_point: Any, bias: Any, stage: Stage
     ) -> None:
         matrix = w.reshape(len(w), -1).T
-        super().__init__(kernel, Spec((1, len(matrix)), dtype), matrix, None, w_zero_point, bias, stage)
+        super().__init__(kernel, ArraySpec((1, len(matrix)), dtype), matrix, None, w_zero_point, bias, stage)
         self._window, self._matrix_shape = window, matrix.shape
 
     def lower_windows(

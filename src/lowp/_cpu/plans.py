@@ -21,7 +21,7 @@ class Blame(NamedTuple):
     overflow_message: str | None
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array in C order, whose sizes may be symbolic."""
 
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Spec(NamedTuple):
 class Interface(NamedTuple):
     """What a call passes: arrays, and then integers. Each size is fixed or a bare symbol."""
 
-    arrays: Sequence[Spec]
+    arrays: Sequence[ArraySpec]
     numbers: Sequence[int]
 
 

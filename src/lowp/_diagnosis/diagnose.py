@@ -18,7 +18,7 @@ from lowp._layer import Layer
 from lowp._spec.checks import as_array, check_scales, limits
 from lowp._spec.problem import check_codes
 from lowp._spec.stages import CodeStage, IntegerScale, Stage
-from lowp._spec.terms import Terms
+from lowp._spec.terms import LayerTerms
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -35,7 +35,7 @@ def _wrong_shape(observed: np.ndarray, shape: tuple[int, ...]) -> ValueError:
     return ValueError(f"observed must have the shape of layer(x), {shape}, not {observed.shape}; put its channels last")
 
 
-def _checked(observed: np.ndarray, layer: Any, x: np.ndarray) -> tuple[Terms, tuple[int, ...]]:
+def _checked(observed: np.ndarray, layer: Any, x: np.ndarray) -> tuple[LayerTerms, tuple[int, ...]]:
     """With the shape of `layer(x)`."""
     if isinstance(layer, Layer):
         check_codes("x", x.dtype)  # the layer would call it `a`
@@ -50,7 +50,9 @@ def _checked(observed: np.ndarray, layer: Any, x: np.ndarray) -> tuple[Terms, tu
         raise _wrong_shape(observed, shape)
     if not 0 < observed.size <= MAX_RESULTS:
         raise ValueError(f"observed must have from 1 to {MAX_RESULTS} results, not {observed.size}; pass part of x")
-    return (Terms.of_product if isinstance(layer, Layer) else Terms.of_convolution)(x, layer._arguments()), shape
+    return (LayerTerms.of_product if isinstance(layer, Layer) else LayerTerms.of_convolution)(
+        x, layer._arguments()
+    ), shape
 
 
 def _checked_scale(scale: Any, stage: Stage, columns: int) -> np.ndarray | None:

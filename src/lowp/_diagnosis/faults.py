@@ -9,7 +9,7 @@ import numpy as np
 
 from lowp._diagnosis.suspect import OfRows, Suspect, remembered
 from lowp._spec.checks import INT16, limits
-from lowp._spec.terms import Terms, steps
+from lowp._spec.terms import LayerTerms, steps
 
 _WHOLE_IN_FLOAT32 = 2**24
 _PAIRS_AT_ONCE = 512
@@ -19,7 +19,7 @@ _NARROWEST_RUNNING = 12
 _ZERO_POINT_REACH = 255
 
 
-def _assembled(terms: Terms, piece: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> OfRows:
+def _assembled(terms: LayerTerms, piece: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> OfRows:
     def of_rows(rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), terms.b.shape[1]), np.int64)
         for some, columns in terms.pieces(len(rows)):
@@ -29,7 +29,7 @@ def _assembled(terms: Terms, piece: Callable[[np.ndarray, np.ndarray], np.ndarra
     return remembered(of_rows)
 
 
-def exact_sums(terms: Terms) -> np.ndarray:
+def exact_sums(terms: LayerTerms) -> np.ndarray:
     return _assembled(terms, terms.sums)(np.arange(terms.x_zero_point.size))
 
 
@@ -44,7 +44,7 @@ def pair_starts(depth: int, run: int) -> np.ndarray:
     return (np.arange(0, depth, max(run, 1))[:, None] + np.arange(0, run - 1, 2)).ravel()
 
 
-def _lost_in_pairs(terms: Terms, starts: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _lost_in_pairs(terms: LayerTerms, starts: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """x86's pmaddubsw takes uint8 by int8, so libraries move other codes by 128."""
     lost = np.zeros((len(columns), len(rows)), np.int64)
     x_offset, b_offset = 128 * (terms.x.dtype == np.int8), 128 * (terms.b.dtype == np.uint8)
@@ -58,7 +58,7 @@ def _lost_in_pairs(terms: Terms, starts: np.ndarray, rows: np.ndarray, columns: 
     return lost.T
 
 
-def _running_in_float32(terms: Terms, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _running_in_float32(terms: LayerTerms, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Without the bias."""
     if np.max(sum(np.abs(a) @ np.abs(b) for a, b in terms.centred(rows, columns))) <= _WHOLE_IN_FLOAT32:
         return terms.sums(rows, columns) - terms.bias[columns]
@@ -81,7 +81,7 @@ def _saturated(bits: int, sums: np.ndarray) -> np.ndarray:
     return sums.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _saturated_at_each_step(terms: Terms, bits: int, start: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _saturated_at_each_step(terms: LayerTerms, bits: int, start: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The register starts at `start`, and the rest of the bias is added afterwards."""
     parts = []
     for some in steps(len(rows), max(_SUMS_AT_ONCE // len(start), 1)):
@@ -97,7 +97,7 @@ def _saturated_at_each_step(terms: Terms, bits: int, start: np.ndarray, rows: np
 class SumFaults:
     """The suspects whose sums are not `exact`. `register` is the dtype that should hold a sum."""
 
-    def __init__(self, terms: Terms, exact: np.ndarray, register: np.dtype) -> None:
+    def __init__(self, terms: LayerTerms, exact: np.ndarray, register: np.dtype) -> None:
         self._terms, self._register = terms, register
         self._exact: OfRows = remembered(lambda rows: exact[rows])
         uncentred = terms._replace(

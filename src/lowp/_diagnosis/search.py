@@ -17,7 +17,7 @@ from lowp._diagnosis.faults import SumFaults
 from lowp._diagnosis.roundings import ROUNDINGS, Form
 from lowp._diagnosis.suspect import Suspect
 from lowp._spec.stages import CodeStage, Dequantize, Stage
-from lowp._spec.terms import Terms
+from lowp._spec.terms import LayerTerms
 
 ANY = ""  # the rounding of a stage that has none
 Cause = tuple[str, str]  # a rounding, and a fault or ""
@@ -53,7 +53,7 @@ class Search:
         self,
         found: np.ndarray,
         expected: np.ndarray,
-        terms: Terms,
+        terms: LayerTerms,
         exact: np.ndarray,
         stage: Stage,
         scale: np.ndarray | None,
@@ -91,7 +91,7 @@ class Search:
             by_wording.setdefault(suspect.wording, {})[str(suspect.value)] = None
         return "; or ".join(wording.format(" or ".join(values)) for wording, values in by_wording.items())
 
-    def _without_float_bias(self, terms: Terms) -> list[Suspect]:
+    def _without_float_bias(self, terms: LayerTerms) -> list[Suspect]:
         if not isinstance(self._stage, Dequantize) or self._stage.float_bias is None:
             return []
         stage = replace(self._stage, float_bias=None)

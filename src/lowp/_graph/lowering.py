@@ -28,7 +28,7 @@ Lower: TypeAlias = Callable[[cpu.Machine, Sequence[cpu.Late]], list[cpu.Dispatch
 """It takes the start of each of its step's places."""
 
 
-class Prepared(NamedTuple):
+class PreparedStep(NamedTuple):
     """Steps of equal `form` lower alike, but for their places' starts and their `constants`."""
 
     label: tuple[Source, ...]
@@ -64,7 +64,7 @@ class _Frame:
                 start = cpu.Constant(buffer.values)
         return start + sum(place.offsets) if place.offsets else start
 
-    def dispatches(self, step: Prepared) -> list[cpu.Dispatch]:
+    def dispatches(self, step: PreparedStep) -> list[cpu.Dispatch]:
         """A model repeats its layers, so each form is lowered once, on stand-ins for its memory."""
         if step.form not in self._lowered:
             starts = [cpu.Late() for _ in step.places]
@@ -109,7 +109,9 @@ def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
     return [axes[columns], axes[rows], *(axis for i, axis in enumerate(axes) if i not in (columns, rows))]
 
 
-def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu.RowKernel], loop: Loop) -> Prepared:
+def _prepare_loop(
+    kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu.RowKernel], loop: Loop
+) -> PreparedStep:
     operands = loop.operands
     axes = loop.axes(operands)
     if transposing := _as_transpose(loop, axes):
@@ -121,14 +123,14 @@ def _prepare_loop(kernel: cpu.Kernel, row_kernel: Callable[[cpu.Expression], cpu
         operator = ops.Native(name, partial(row_kernel(expression).lower, constants), expression, [constants])
 
     key = operator.form, *map(form, axes)
-    return Prepared(
+    return PreparedStep(
         tuple(loop.label), operator.name, partial(operator.lower, axes=axes), operands, operator.constants, key
     )
 
 
 def _prepare_joined(
-    row_kernel: Callable[[cpu.Expression], cpu.RowKernel], step: Joined, layer: Prepared, alone: Prepared
-) -> Prepared:
+    row_kernel: Callable[[cpu.Expression], cpu.RowKernel], step: Joined, layer: PreparedStep, alone: PreparedStep
+) -> PreparedStep:
     """The loop runs `alone` after a layer whose algorithm has no blocks."""
     expression, constants = _expression(step.sequel, alone.places, step.axes)
 
@@ -139,7 +141,7 @@ def _prepare_joined(
             return [both]
         return first + alone.lower(machine, loop_starts)
 
-    return Prepared(
+    return PreparedStep(
         label=tuple(dict.fromkeys(layer.label + alone.label)),
         name=f"{layer.name} and {alone.name}",
         lower=lower,
@@ -155,7 +157,7 @@ class Lowering:
 
     def __init__(self, schedule: Schedule, kernel: cpu.Kernel) -> None:
         self._schedule, self.kernel = schedule, kernel
-        self.steps: list[Prepared] = []
+        self.steps: list[PreparedStep] = []
         numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
         row_kernel = cache(partial(cpu.RowKernel, self.kernel.isa))
         prepare_loop = partial(_prepare_loop, self.kernel, row_kernel)
@@ -170,7 +172,7 @@ class Lowering:
         a, b, zero_point, *_ = call.tensor.inputs
         weights = None if call.operands[1] else b.value
         known = None if zero_point.value is None else int(zero_point.value)
-        example = cpu.Spec(a.shape, a.dtype)
+        example = cpu.ArraySpec(a.shape, a.dtype)
         product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
         return ops.Native("product", product.lower, product.form, product.constants, lambda: product.overflow_message)
 
@@ -183,7 +185,7 @@ class Lowering:
             key = late.form and (late.form, form(op.sizes))
             return ops.Native("convolution", late.lower_windows, key, late.constants, lambda: late.overflow_message)
         terms: tuple[Any, ...] = int(zero_point), op.w_zero_point, op.bias, op.output
-        convolution = cpu.Convolution(self.kernel, w, op.window, op.groups, *terms)
+        convolution = cpu.ConvolutionLayer(self.kernel, w, op.window, op.groups, *terms)
         return ops.Native("convolution", convolution.lower, overflow_message=lambda: convolution.overflow_message)
 
     def _operator(self, call: Call) -> ops.Native:
@@ -210,7 +212,7 @@ class Lowering:
                 return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
 
-    def _prepare_call(self, call: Call) -> Prepared:
+    def _prepare_call(self, call: Call) -> PreparedStep:
         operator, operands = self._operator(call), (*call.operands, call.result)
 
         def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
@@ -221,7 +223,7 @@ class Lowering:
         layouts = tuple(place and (place.dtype, form(place.shape), form(place.strides)) for place in operands)
         key = call.tensor if operator.form is None else (operator.form, layouts)
         places = [*filter(None, operands)]
-        return Prepared(
+        return PreparedStep(
             call.tensor.label, operator.name, lower, places, operator.constants, key, operator.overflow_message
         )
 

@@ -76,7 +76,7 @@ class Model:
             found = [f"{x.dtype} {x.shape}" if isinstance(x, np.ndarray) else x for x in arguments]
             raise ValueError(f"this graph, of inputs {list(self.inputs)}, does not hold for {found}; build another")
         lowering = self._lowering(kernel, in_place)
-        interface = cpu.Interface([cpu.Spec(x.shape, x.dtype) for x in self.inputs], self._numbers)
+        interface = cpu.Interface([cpu.ArraySpec(x.shape, x.dtype) for x in self.inputs], self._numbers)
         with self._trace.assuming(symbols) as assumed:
             return lowering.plan(machine, interface, [self._trace.first, assumed], timed)
 

@@ -79,7 +79,7 @@ class Segment(NamedTuple):
     model: Model
 
 
-class Format(Protocol):
+class ModelFormat(Protocol):
     def translate(self, task: Any, arrays: Arrays) -> Segment:
         """The segment holds for `arrays`, with its own first state."""
 
@@ -126,7 +126,7 @@ class _Leg:
 class Runner:
     """Threads may share it. With no `content`, nothing goes to disk. A `team` overrides the count of threads."""
 
-    def __init__(self, format: Format, content: Content | None = None, team: cpu.Team | None = None) -> None:
+    def __init__(self, format: ModelFormat, content: Content | None = None, team: cpu.Team | None = None) -> None:
         self._format, self._content, self._team = format, content, team
         self._requests: Cache[Request, _Stop] = Cache(MAX_REQUESTS)
         self._stops: WeakValueDictionary[Hashable, _Stop] = WeakValueDictionary()

@@ -18,7 +18,7 @@ def file_stem(place: int, operation: Operation, role: str) -> str:
     return f"{place:03}_{kind}_{role}"
 
 
-class Trace:
+class RecordedRun:
     """`tensors` has those that vary, from a single run, so that a stateful model takes one step."""
 
     def __init__(self, session: Any, feeds: Mapping[str, np.ndarray]) -> None:

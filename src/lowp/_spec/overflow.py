@@ -9,12 +9,12 @@ import numpy as np
 
 from lowp._spec.problem import Problem
 from lowp._spec.stages import Stage
-from lowp._spec.terms import Terms
+from lowp._spec.terms import LayerTerms
 
 _Found = tuple[tuple[int, ...], int]
 
 
-def _outside(terms: Terms, stage: Stage) -> _Found | None:
+def _outside(terms: LayerTerms, stage: Stage) -> _Found | None:
     low, high = stage._sum_limits
     for rows, columns in terms.pieces():
         sums = terms.sums(rows, columns)
@@ -32,7 +32,7 @@ def _error(stage: Stage, place: Sequence[Any], total: int) -> OverflowError:
     return OverflowError(f"{stage._overflow_message} {_where(place, total)}")
 
 
-def in_layer(terms: Terms, stage: Stage, rank: int) -> OverflowError:
+def in_layer(terms: LayerTerms, stage: Stage, rank: int) -> OverflowError:
     """`rank` is the result's."""
     found = _outside(terms, stage)
     return OverflowError(stage._overflow_message) if found is None else _error(stage, found[0][-rank:], found[1])
@@ -48,7 +48,7 @@ def in_matmul(problem: Problem, a: np.ndarray, b: np.ndarray) -> OverflowError:
     }
     for index in np.ndindex(batch):
         one = {name: stack[index] for name, stack in stacks.items()} | {"bias": weights.bias and weights.bias.values}
-        if found := _outside(Terms.of_product(stacks["a"][index], one), problem.output):
+        if found := _outside(LayerTerms.of_product(stacks["a"][index], one), problem.output):
             (row, column), total = found
             return _error(problem.output, [*index, *[row] * (a.ndim > 1), *[column] * (b.ndim > 1)], total)
     return OverflowError(problem.output._overflow_message)

@@ -18,7 +18,7 @@ def steps(count: int, step: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
 
 
-class Terms(NamedTuple):
+class LayerTerms(NamedTuple):
     """A row is one of A's, or an output pixel. A column is one of B's, or an output channel."""
 
     x: np.ndarray  # (..., M, K), or NHWC
@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     groups: int = 1
 
     @classmethod
-    def of_product(cls, a: np.ndarray, arguments: Mapping[str, Any]) -> Terms:
+    def of_product(cls, a: np.ndarray, arguments: Mapping[str, Any]) -> LayerTerms:
         """`arguments` are `prepare`'s, already checked against `a`."""
         rows, zero_point = np.atleast_2d(a), np.asarray(arguments["a_zero_point"])
         by_row = zero_point.reshape(()) if zero_point.size == 1 else zero_point
@@ -40,7 +40,7 @@ class Terms(NamedTuple):
         return cls(rows, by_row, b, b_zero_point, bias)
 
     @classmethod
-    def of_convolution(cls, x: np.ndarray, arguments: Mapping[str, Any]) -> Terms:
+    def of_convolution(cls, x: np.ndarray, arguments: Mapping[str, Any]) -> LayerTerms:
         """`arguments` are `prepare_conv2d`'s, already checked against `x`."""
         w = arguments["w"]
         window = check_window(w.shape, arguments["stride"], arguments["padding"], arguments["dilation"])

@@ -18,12 +18,12 @@ from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, 
 _PARTS = ("codes", "scale", "zero point")
 
 
-class Form(NamedTuple):
+class CrossingForm(NamedTuple):
     """What a segment is told of a value from before it, so that it can still see through sizes and codes."""
 
     kind: str = "array"  # or "constant", "sizes" or "codes"
     sizes: tuple[int | str, ...] | None = None  # an array's shape or the sizes themselves: fixed, or a symbol's name
-    parts: tuple[Form, ...] = ()  # of codes, which cross as three arrays
+    parts: tuple[CrossingForm, ...] = ()  # of codes, which cross as three arrays
     axis: int | None = None
     is_half: bool = False  # whether the codes stand for float16
 
@@ -35,7 +35,9 @@ class Form(NamedTuple):
 class Crossing:
     """`forms` are those of the `arrays` that a segment may read."""
 
-    def __init__(self, graph: Graph, scope: Scope, arrays: Mapping[str, Any], forms: Mapping[str, Form]) -> None:
+    def __init__(
+        self, graph: Graph, scope: Scope, arrays: Mapping[str, Any], forms: Mapping[str, CrossingForm]
+    ) -> None:
         self._graph, self._scope, self._arrays, self._forms = graph, scope, arrays, forms
         self._arrived: dict[str, Any] = {}
         self._fixed: dict[str, np.ndarray] = {}
@@ -44,8 +46,8 @@ class Crossing:
         self.outputs: dict[str, Tensor] = {}
         self.constants: dict[str, Any] = {}
 
-    def form_of(self, name: str) -> Form:
-        return self._forms.get(name, Form())
+    def form_of(self, name: str) -> CrossingForm:
+        return self._forms.get(name, CrossingForm())
 
     def is_constant(self, name: str) -> bool:
         return self.form_of(name).kind == "constant"
@@ -60,7 +62,7 @@ class Crossing:
             self._arrived[name] = self._receive(name, self._forms[name])
         return self._arrived[name]
 
-    def _receive(self, name: str, form: Form) -> Any:
+    def _receive(self, name: str, form: CrossingForm) -> Any:
         if form.parts:
             codes, scale, zero_point = map(tensor, map(self._receive, form.names(name), form.parts))
             real = Dequantized(codes, Encoding(scale, zero_point, form.axis))
@@ -81,7 +83,7 @@ class Crossing:
         self._scope.numbers[source] = np.array(sizes, object).reshape(array.shape)
         return from_sizes(self._scope.numbers[source], array.dtype)
 
-    def _pattern(self, name: str, form: Form) -> list[int | str]:
+    def _pattern(self, name: str, form: CrossingForm) -> list[int | str]:
         """Where nothing says which sizes vary, all do, unless the array has one element and so is likely a scalar."""
         shape, port = self._arrays[name].shape, self._graph.inputs.get(name)
         if form.sizes is not None:
@@ -117,28 +119,28 @@ class Crossing:
 
     # Out
 
-    def send_whole(self, name: str, value: Any) -> Form:
+    def send_whole(self, name: str, value: Any) -> CrossingForm:
         """As one array."""
         if isinstance(value, Deferred):
             value = value.tensor
         if isinstance(value, Tensor) and value.value is None:
             self.outputs[name] = value
-            return Form(sizes=self._named(name, value.shape))
+            return CrossingForm(sizes=self._named(name, value.shape))
         self.constants[name] = array = value.value if isinstance(value, Tensor) else value
-        return Form("constant" if isinstance(array, np.ndarray) and not array.dtype.hasobject else "array")
+        return CrossingForm("constant" if isinstance(array, np.ndarray) and not array.dtype.hasobject else "array")
 
-    def send(self, name: str, value: Any) -> Form:
+    def send(self, name: str, value: Any) -> CrossingForm:
         """For a later segment to translate with."""
         if isinstance(value, Half) and isinstance(value.wide, Dequantized):
             return self.send(name, value.wide)._replace(is_half=True)
         if isinstance(value, Dequantized):
-            form = Form("codes", parts=(Form(),) * len(_PARTS), axis=value.encoding.axis)
+            form = CrossingForm("codes", parts=(CrossingForm(),) * len(_PARTS), axis=value.encoding.axis)
             return form._replace(
                 parts=tuple(map(self.send_whole, form.names(name), (value.codes, *value.encoding[:2])))
             )
         form = self.send_whole(name, value)
         if isinstance(value, Sizes) and value.dtype in (INT32, INT64):
-            return Form("sizes", self._named(f"{name}\0values", tuple(value.entries.flat)))
+            return CrossingForm("sizes", self._named(f"{name}\0values", tuple(value.entries.flat)))
         return form
 
     def _named(self, name: str, sizes: tuple[Size, ...]) -> tuple[int | str, ...]:

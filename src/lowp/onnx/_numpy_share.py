@@ -8,7 +8,7 @@ from typing import Any
 
 from lowp._cpu import Team
 from lowp._graph.model import Step
-from lowp._graph.runner import Arrays, Content, Format, Request, Runner
+from lowp._graph.runner import Arrays, Content, ModelFormat, Request, Runner
 from lowp.onnx._advice import listed
 from lowp.onnx._node import Node
 
@@ -49,7 +49,7 @@ class Tally:
 class TalliedRunner(Runner):
     """Of the body of a control node."""
 
-    def __init__(self, tally: Tally, format: Format, content: Content | None, team: Team | None) -> None:
+    def __init__(self, tally: Tally, format: ModelFormat, content: Content | None, team: Team | None) -> None:
         super().__init__(format, content, team)
         self.tally = tally
 

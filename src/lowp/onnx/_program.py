@@ -17,7 +17,7 @@ from lowp._graph.runner import MAX_REQUESTS, Arrays, Request, Segment
 from lowp._graph.session import require
 from lowp._graph.tensor import Source, folding_allowance
 from lowp.onnx._advice import why_unsupported
-from lowp.onnx._crossing import Form
+from lowp.onnx._crossing import CrossingForm
 from lowp.onnx._graph import Graph, needed_by
 from lowp.onnx._lowp_nodes import LayerFinder
 from lowp.onnx._node import Node, outer_names
@@ -28,7 +28,7 @@ from lowp.onnx._numpy_share import TalliedRunner, Tally
 from lowp.onnx._patterns import simplified
 from lowp.onnx._quantizing import rounded_weights
 from lowp.onnx._refusals import Refusal, why_not_this_form
-from lowp.onnx._tracing import Task, Tracer, Work, fold
+from lowp.onnx._tracing import RequestWork, RestOfRun, Tracer, fold
 from lowp.onnx._translate import TRANSLATORS
 from lowp.onnx._translate.rounded import Rounded
 from lowp.onnx._translate.values import Scope
@@ -42,8 +42,8 @@ class Settings(NamedTuple):
     tally: Tally
 
 
-class Program:
-    """It is the `Format` of an ONNX graph, unless it has `refusals`."""
+class OnnxProgram:
+    """It is the `ModelFormat` of an ONNX graph, unless it has `refusals`."""
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self._settings = graph, settings
@@ -54,7 +54,7 @@ class Program:
         self._stored_bytes = sum(array.nbytes for array in graph.constants.values())
         self._operators: dict[Node, Operator] = {}
         self._bodies: dict[Node, dict[str, _Body]] = {}
-        self._work: Cache[Request, Work] = Cache(MAX_REQUESTS)
+        self._work: Cache[Request, RequestWork] = Cache(MAX_REQUESTS)
         needed = set(needed_by([port.name for port in graph.outputs], self.nodes)[0])
         with Scope().entered(), folding_allowance(self._stored_bytes):
             for node in self.nodes:
@@ -81,14 +81,16 @@ class Program:
             for body in self._bodies.get(node, {}).values():
                 yield from body.program.lowp_nodes()
 
-    def translate(self, task: Request | Task, arrays: Arrays) -> Segment:
+    def translate(self, task: Request | RestOfRun, arrays: Arrays) -> Segment:
         request = task if isinstance(task, Request) else task.request
         work = self._work.fetch(request, partial(self._find_work, request))
         if isinstance(task, Request):
             require(work.feeds, arrays)
             # A feed that is wanted as it is counts as read, so that a run without it finds no leg.
-            live = [(name, len(work.readers.get(name, ())) + (name in task.wanted), Form()) for name in work.feeds]
-            task = Task(request, tuple(live), tuple(work.first))
+            live = [
+                (name, len(work.readers.get(name, ())) + (name in task.wanted), CrossingForm()) for name in work.feeds
+            ]
+            task = RestOfRun(request, tuple(live), tuple(work.first))
         with folding_allowance(self._stored_bytes):
             return Tracer(self, work, task, arrays).segment()
 
@@ -134,7 +136,7 @@ class Program:
     def _body(self, node: Node, proto: onnx.GraphProto) -> _Body:
         outer = {name: self._constants.get(name) for name in outer_names(proto, node.opsets)}
         constants = {name: value for name, value in outer.items() if isinstance(value, np.ndarray)}
-        return _Body(Program(Graph(proto, node.opsets, constants, outer), self._settings), self._settings)
+        return _Body(OnnxProgram(Graph(proto, node.opsets, constants, outer), self._settings), self._settings)
 
     def _operator(self, node: Node) -> Operator:
         if node not in self._operators:
@@ -142,7 +144,7 @@ class Program:
             self._operators[node] = partial(_control, node, self._bodies[node]) if is_control else numpy_operator(node)
         return self._operators[node]
 
-    def _find_work(self, request: Request) -> Work:
+    def _find_work(self, request: Request) -> RequestWork:
         stale = set(request.overridden)
         for node in self.nodes if stale else ():
             if not stale.isdisjoint(node.inputs):
@@ -156,7 +158,7 @@ class Program:
                 for name in inputs:
                     readers.setdefault(name, []).append(number)
                 first += [number] if inputs <= fed else []
-        return Work(
+        return RequestWork(
             constants, readers, [name for name in (*self.graph.inputs, *self.graph.outer) if name in fed], first
         )
 
@@ -164,7 +166,7 @@ class Program:
 class _Body:
     """A subgraph of a control node."""
 
-    def __init__(self, program: Program, settings: Settings) -> None:
+    def __init__(self, program: OnnxProgram, settings: Settings) -> None:
         self.program, self._runner = program, TalliedRunner(settings.tally, program, None, settings.team)
         self._wanted = tuple(port.name for port in program.graph.outputs)
 

@@ -31,14 +31,14 @@ _UNCOPIED = ("graph", "initializer", "training_info", "value_info")
 _LARGE_BYTES, _MOST_VARINT_BYTES = 4096, 10
 
 
-class Contents(NamedTuple):
+class ModelContents(NamedTuple):
     """It shares nothing with the caller's model, which may go on to change."""
 
     model: onnx.ModelProto  # without its main graph's initializers, and with its own functions written out in place
     initializers: dict[str, np.ndarray]
 
 
-def read_model(source: ModelSource, external_files: list[str] | None = None) -> Contents:
+def read_model(source: ModelSource, external_files: list[str] | None = None) -> ModelContents:
     """It adds to `external_files` those that it reads."""
     if not isinstance(source, ModelSource):
         raise TypeError(f"path_or_model must be a path, bytes or an onnx.ModelProto, not {reprlib.repr(source)}")
@@ -58,18 +58,20 @@ def read_model(source: ModelSource, external_files: list[str] | None = None) -> 
         raise ValueError(f"path_or_model must be an ONNX model, but {described} holds no graph with an output")
     if model.functions:
         inline_functions(model)
-    return Contents(model, initializers)
+    return ModelContents(model, initializers)
 
 
-def _copy(source: onnx.ModelProto, files: ExternalData) -> Contents:
+def _copy(source: onnx.ModelProto, files: ExternalData) -> ModelContents:
     kept = {field.name: value for field, value in source.graph.ListFields() if field.name not in _UNCOPIED}
     others = {field.name: value for field, value in source.ListFields() if field.name not in _UNCOPIED}
     model = onnx.ModelProto(**others, graph=onnx.GraphProto(**kept))
     _embed_external_data(model, files)
-    return Contents(model, {tensor.name: to_array(tensor.name, tensor, files) for tensor in source.graph.initializer})
+    return ModelContents(
+        model, {tensor.name: to_array(tensor.name, tensor, files) for tensor in source.graph.initializer}
+    )
 
 
-def _open(path: str, files: ExternalData) -> Contents:
+def _open(path: str, files: ExternalData) -> ModelContents:
     file_format = onnx.serialization.registry.get_format_from_file_extension(os.path.splitext(path)[1])
     if file_format not in (None, "protobuf"):
         return _copy(onnx.load(path, load_external_data=False), files)
@@ -77,7 +79,7 @@ def _open(path: str, files: ExternalData) -> Contents:
         return _parse(file if file.seekable() else io.BytesIO(file.read()), files)
 
 
-def _parse(file: BinaryIO, files: ExternalData) -> Contents:
+def _parse(file: BinaryIO, files: ExternalData) -> ModelContents:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     model_bytes, graph_bytes, initializers = bytearray(), bytearray(), {}
@@ -89,7 +91,7 @@ def _parse(file: BinaryIO, files: ExternalData) -> Contents:
     model.graph.MergeFromString(bytes(graph_bytes))
     if b"location" in model_bytes or b"location" in graph_bytes:  # which is far quicker than a walk over the nodes
         _embed_external_data(model, files)
-    return Contents(model, initializers)
+    return ModelContents(model, initializers)
 
 
 def _read_tensor(file: BinaryIO, end: int) -> tuple[onnx.TensorProto, np.ndarray | None]:

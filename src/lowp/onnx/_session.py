@@ -20,27 +20,27 @@ from lowp.onnx._node import standard_domain
 from lowp.onnx._numpy_share import Tally, WarningRunner
 from lowp.onnx._operations import OnnxOperations
 from lowp.onnx._ports import coded_input, coded_output
-from lowp.onnx._program import Program, Settings
-from lowp.onnx._reading import Contents, ModelSource
+from lowp.onnx._program import OnnxProgram, Settings
+from lowp.onnx._reading import ModelContents, ModelSource
 from lowp.onnx._refusals import refuse
 from lowp.onnx._stored import digest_of, read_with_digest
 
 
 class _Unopened:
-    """A `Program` that is made only when it is needed, which it is not while the cache has plans."""
+    """A `OnnxProgram` that is made only when it is needed, which it is not while the cache has plans."""
 
-    def __init__(self, contents: Contents, settings: Settings) -> None:
+    def __init__(self, contents: ModelContents, settings: Settings) -> None:
         self._contents, self._settings = contents, settings
-        self._programs: Cache[None, Program] = Cache(1)
+        self._programs: Cache[None, OnnxProgram] = Cache(1)
 
     @property
-    def program(self) -> Program:
+    def program(self) -> OnnxProgram:
         return self._programs.get(None) or self._programs.keep(None, self._open())
 
-    def _open(self) -> Program:
+    def _open(self) -> OnnxProgram:
         model, initializers = self._contents
         opsets = {standard_domain(opset.domain): opset.version for opset in model.opset_import}
-        program = Program(Graph(model.graph, opsets, initializers), self._settings)
+        program = OnnxProgram(Graph(model.graph, opsets, initializers), self._settings)
         refuse(program.refusals)
         return program
 
@@ -82,7 +82,7 @@ class Session(BaseSession):
         bits = None if bits is None else check_integer("bits", bits, (2, 8))
         return self._open(*read_with_digest(path_or_model), bits, threads)
 
-    def _open(self, contents: Contents, digest: str, bits: int | None, threads: int | None) -> Outline:
+    def _open(self, contents: ModelContents, digest: str, bits: int | None, threads: int | None) -> Outline:
         self._contents, self._bits, self._threads = contents, bits, threads
         settings = Settings(team_of(threads), bits, Tally())
         self._format = _Unopened(contents, settings)
@@ -99,7 +99,7 @@ class Session(BaseSession):
         return {"model": model.SerializeToString(), "initializers": initializers, **options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        contents = Contents(onnx.ModelProto.FromString(state["model"]), state["initializers"])
+        contents = ModelContents(onnx.ModelProto.FromString(state["model"]), state["initializers"])
         self._open(contents, digest_of(contents), state.get("bits"), state["threads"])
 
     def layers(self) -> list[ModelLayer]:

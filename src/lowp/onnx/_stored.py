@@ -13,18 +13,18 @@ import onnx
 
 from lowp import _store
 from lowp._cpu.models import Journal
-from lowp.onnx._reading import Contents, ModelSource, read_model
+from lowp.onnx._reading import ModelContents, ModelSource, read_model
 
 _LEAST_COPIED_BYTES = 1 << 20
 
 
-def digest_of(contents: Contents) -> str:
+def digest_of(contents: ModelContents) -> str:
     """onnx's version counts, since its evaluator folds constants."""
     model, initializers = contents
     return _store.digest(onnx.__version__, model.SerializeToString(), [*initializers], *initializers.values())
 
 
-def read_with_digest(source: ModelSource) -> tuple[Contents, str]:
+def read_with_digest(source: ModelSource) -> tuple[ModelContents, str]:
     if not isinstance(source, str | os.PathLike) or not _is_large_file(source):
         contents = read_model(source)
         return contents, digest_of(contents)
@@ -42,7 +42,7 @@ def read_with_digest(source: ModelSource) -> tuple[Contents, str]:
         if not (records := Journal(("contents", digest)).read()):
             return contents, digest
     model, initializers = records[0]
-    return Contents(onnx.ModelProto.FromString(model), initializers), digest
+    return ModelContents(onnx.ModelProto.FromString(model), initializers), digest
 
 
 def _is_large_file(path: str | os.PathLike) -> bool:

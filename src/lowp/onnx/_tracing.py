@@ -16,7 +16,7 @@ from lowp._graph.model import Model
 from lowp._graph.operators.dense import with_siblings_joined
 from lowp._graph.runner import Route, Segment
 from lowp._graph.tensor import Tensor
-from lowp.onnx._crossing import Crossing, Form
+from lowp.onnx._crossing import Crossing, CrossingForm
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import narrowed_outputs, widened_inputs
 from lowp.onnx._layout import with_channels_last
@@ -25,7 +25,7 @@ from lowp.onnx._translate import TRANSLATORS, translate
 from lowp.onnx._translate.values import Deferred, Light, NoGraphForm, NotYetKnown, Scope
 
 
-class Program(Protocol):
+class Traceable(Protocol):
     """What tracing needs of the graph that it works on."""
 
     graph: Graph
@@ -36,7 +36,7 @@ class Program(Protocol):
     def evaluate(self, node: Node, inputs: list[Any]) -> dict[str, Any]: ...
 
 
-class Work(NamedTuple):
+class RequestWork(NamedTuple):
     """All that one request needs. A node goes by its number."""
 
     constants: Mapping[str, Any]
@@ -45,16 +45,16 @@ class Work(NamedTuple):
     first: list[int]  # the nodes that read only feeds and constants
 
 
-class Task(NamedTuple):
+class RestOfRun(NamedTuple):
     """What is left of a run."""
 
     request: Any
-    live: tuple[tuple[str, int, Form], ...]  # each tensor at hand, and how many nodes have yet to read it
+    live: tuple[tuple[str, int, CrossingForm], ...]  # each tensor at hand, and how many nodes have yet to read it
     ready: tuple[int, ...]
     postponed: frozenset[int] = frozenset()  # have waited once for a value, and will not again
 
 
-def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
+def fold(program: Traceable, node: Node, inputs: list[Any]) -> dict[str, Any]:
     """The outputs of a node whose inputs are all constant. NoGraphForm means that it must wait for a run."""
     try:
         return _translated(program, node, inputs)
@@ -65,7 +65,7 @@ def fold(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
         return program.evaluate(node, arrays)
 
 
-def _translated(program: Program, node: Node, inputs: list[Any]) -> dict[str, Any]:
+def _translated(program: Traceable, node: Node, inputs: list[Any]) -> dict[str, Any]:
     if node.kind not in TRANSLATORS or not all(isinstance(x, np.ndarray | Tensor | Deferred | None) for x in inputs):
         raise NoGraphForm
     outputs: dict[str, Any] = translate(node, widened_inputs(node, program.with_rounded_weights(node, inputs)))
@@ -84,7 +84,7 @@ def _simplest(value: Tensor) -> Tensor | np.ndarray:
 class Tracer:
     """Makes one segment."""
 
-    def __init__(self, program: Program, work: Work, task: Task, arrays: Mapping[str, Any]) -> None:
+    def __init__(self, program: Traceable, work: RequestWork, task: RestOfRun, arrays: Mapping[str, Any]) -> None:
         self._program, self._work, self._task, self._scope = program, work, task, Scope()
         self._wanted = dict.fromkeys(task.request.wanted)
         self._crossing = Crossing(program.graph, self._scope, arrays, {name: form for name, _, form in task.live})
@@ -169,7 +169,9 @@ class Tracer:
                     live.append((name, readers, form or crossing.form_of(name)))
                     kept += live[-1][2].names(name) if readers else []
             waiting = tuple(sorted(self._waiting))
-            rest = Task(task.request, tuple(sorted(live)), waiting, frozenset(self._postponed.intersection(waiting)))
+            rest = RestOfRun(
+                task.request, tuple(sorted(live)), waiting, frozenset(self._postponed.intersection(waiting))
+            )
         route = Route(
             inputs=tuple(crossing.inputs),
             outputs=tuple(crossing.outputs),

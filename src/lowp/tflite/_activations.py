@@ -13,7 +13,7 @@ from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, UINT8
 from lowp._graph.tensor import Tensor, apply, clip, constant, minimum, select
 from lowp._spec.checks import limits
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, round_away, shift_right, times
-from lowp.tflite._node import CODES, RANGES, Node, Translator, centred, coding_of, scale_of
+from lowp.tflite._node import CODES, RANGES, TfliteNode, Translator, centred, coding_of, scale_of
 from lowp.tflite._tables import RealFunction, look_up, tabulated
 
 
@@ -28,12 +28,12 @@ _log = _in_float32(lambda x: math.log(x) if x > 0 else -math.inf)
 _expm1 = _in_float32(lambda x: math.expm1(min(x, 100)))
 
 
-def _by_table(function: RealFunction, node: Node) -> Tensor:
+def _by_table(function: RealFunction, node: TfliteNode) -> Tensor:
     x = node.input(0, CODES)
     return look_up(function, x, coding_of(x), node.coding)
 
 
-def _relu(node: Node) -> Tensor:
+def _relu(node: TfliteNode) -> Tensor:
     x = node.input(0, (*CODES, FLOAT32))
     if x.dtype == FLOAT32:
         return clip(x, *RANGES[node.kind])
@@ -43,7 +43,7 @@ def _relu(node: Node) -> Tensor:
     return node.to_codes(rescale(centred(x), multiplier), node.kind)
 
 
-def _leaky_relu(node: Node) -> Tensor:
+def _leaky_relu(node: TfliteNode) -> Tensor:
     x = node.input(0, CODES)
     alpha = node.options("LeakyReluOptions").Alpha()
     above = Multiplier.of(scale_of(x) / node.scale)
@@ -56,7 +56,7 @@ def _leaky_relu(node: Node) -> Tensor:
     return tabulated(function, x)
 
 
-def _prelu(node: Node) -> Tensor:
+def _prelu(node: TfliteNode) -> Tensor:
     x, alpha = node.input(0, CODES), node.input(1, (INT8, UINT8))
     above = Multiplier.of(scale_of(x) / node.scale)
     below = Multiplier.of(scale_of(x) * scale_of(alpha) / node.scale)
@@ -64,7 +64,7 @@ def _prelu(node: Node) -> Tensor:
     return node.to_codes(select(steps < 0, rescale(steps * centred(alpha), below), rescale(steps, above)))
 
 
-def _hard_swish(node: Node) -> Tensor:
+def _hard_swish(node: TfliteNode) -> Tensor:
     """`x` times a gate, both in 16-bit fixed point."""
     x = node.input(0, (INT8, UINT8))
     fine_scale = coding_of(x).scale / np.float32(128)
@@ -87,7 +87,7 @@ def _hard_swish(node: Node) -> Tensor:
     return tabulated(function, x)
 
 
-def _gelu(node: Node) -> Tensor:
+def _gelu(node: TfliteNode) -> Tensor:
     half = np.float32(0.5)
 
     def exact(x: np.ndarray) -> np.ndarray:
@@ -99,7 +99,7 @@ def _gelu(node: Node) -> Tensor:
     return _by_table(approximate if node.options("GeluOptions").Approximate() else exact, node)
 
 
-def _rsqrt(node: Node) -> Tensor:
+def _rsqrt(node: TfliteNode) -> Tensor:
     x = node.input(0, (INT8, INT16))
     if x.dtype == INT16:
         largest = np.float32(limits(INT16)[1]) * node.coding.scale
@@ -115,7 +115,7 @@ def _rsqrt(node: Node) -> Tensor:
     return tabulated(function, x)
 
 
-def _sqrt(node: Node) -> Tensor:
+def _sqrt(node: TfliteNode) -> Tensor:
     x = node.input(0, (INT8, INT16, FLOAT32))
     if x.dtype == FLOAT32:
         return apply("sqrt", x)
@@ -127,12 +127,12 @@ def _sqrt(node: Node) -> Tensor:
     return tabulated(function, x)
 
 
-def _logarithm(node: Node) -> Tensor:
+def _logarithm(node: TfliteNode) -> Tensor:
     lowest = np.float32(limits(node.input(0, (INT8, INT16)).dtype)[0] - node.coding.zero_point) * node.coding.scale
     return _by_table(lambda x: np.where(x > 0, _log(x), lowest), node)
 
 
-def _absolute(node: Node) -> Tensor:
+def _absolute(node: TfliteNode) -> Tensor:
     x = node.input(0, (INT8, INT16, INT32, FLOAT32))
     if x.dtype not in CODES:
         return abs(x)
@@ -171,7 +171,7 @@ def _sigmoid_of_magnitude(x: Tensor, bits: int, ceiling: int) -> Tensor:
     return build.gather(constant(bases, INT32), segment) + rise
 
 
-def _logistic(node: Node) -> Tensor:
+def _logistic(node: TfliteNode) -> Tensor:
     if node.input(0).dtype != INT16:
         return _by_table(lambda x: 1 / (1 + _exp(-x)), node)
     x = _sigmoid_argument(node.input(0), (2**-12,))
@@ -179,7 +179,7 @@ def _logistic(node: Node) -> Tensor:
     return (select(x < 0, (2**25 + 2**9 - 1) - y, y + 2**9) >> 10).cast(INT16)
 
 
-def _hyperbolic_tangent(node: Node) -> Tensor:
+def _hyperbolic_tangent(node: TfliteNode) -> Tensor:
     if node.input(0).dtype != INT16:
         return _by_table(_tanh, node)
     x = _sigmoid_argument(node.input(0), (2**-12, 2**-11))

@@ -16,7 +16,7 @@ from lowp.tflite._fixed_point import Multiplier, reciprocal, rescale, round_floa
 from lowp.tflite._node import (
     CODES,
     RANGES,
-    Node,
+    TfliteNode,
     Translator,
     Unsupported,
     centred,
@@ -30,7 +30,7 @@ _LEAST_VALUES_TO_FIT = 1024  # a guess: fewer would never repay the search
 _PLAIN = (INT32, INT64, FLOAT32)
 
 
-def _operands(node: Node, dtypes: tuple[np.dtype, ...] = NUMBERS) -> tuple[Tensor, Tensor]:
+def _operands(node: TfliteNode, dtypes: tuple[np.dtype, ...] = NUMBERS) -> tuple[Tensor, Tensor]:
     a, b = node.input(0, dtypes), node.input(1, dtypes)
     check_dtype("its second input", b.dtype, [a.dtype])
     return a, b
@@ -50,7 +50,7 @@ def _on_one_scale(a: Tensor, b: Tensor, headroom: int) -> tuple[Tensor, Tensor, 
     return a, b, common / 2**headroom
 
 
-def _shifts_to_output(node: Node, a: Tensor, b: Tensor) -> list[int] | None:
+def _shifts_to_output(node: TfliteNode, a: Tensor, b: Tensor) -> list[int] | None:
     """The right shifts that give `a` and `b` the output's scale, if all three scales are powers of two."""
     logs = [math.log2(coding.scale) for coding in (coding_of(a), coding_of(b), node.coding)]
     if any(abs(log - round(log)) >= 1e-3 for log in logs):
@@ -59,7 +59,7 @@ def _shifts_to_output(node: Node, a: Tensor, b: Tensor) -> list[int] | None:
     return shifts if min(shifts) == 0 and max(shifts) < 32 else None
 
 
-def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
+def _add_or_subtract(primitive: str, options_name: str, node: TfliteNode) -> Tensor:
     (a, b), options = _operands(node), node.options(options_name)
     activation = fused_activation(options)
     if a.dtype in _PLAIN:
@@ -75,13 +75,13 @@ def _add_or_subtract(primitive: str, options_name: str, node: Node) -> Tensor:
     return _rescaled_sum(primitive, node, a, b, activation)
 
 
-def _rescaled_sum(primitive: str, node: Node, a: Tensor, b: Tensor, activation: str) -> Tensor:
+def _rescaled_sum(primitive: str, node: TfliteNode, a: Tensor, b: Tensor, activation: str) -> Tensor:
     """LiteRT's own arithmetic."""
     a, b, step = _on_one_scale(a, b, 15 if a.dtype == INT16 else 20)
     return node.to_codes(rescale(apply(primitive, a, b), Multiplier.of(step / node.scale)), activation)
 
 
-def _fitted_sum(primitive: str, node: Node, a: Tensor, b: Tensor, activation: str) -> Tensor | None:
+def _fitted_sum(primitive: str, node: TfliteNode, a: Tensor, b: Tensor, activation: str) -> Tensor | None:
     """The codes of `_rescaled_sum` in fewer instructions, if a plane gives them all."""
     lowest, highest = limits(a.dtype)
     codes = np.arange(lowest, highest + 1)
@@ -100,7 +100,7 @@ def _fitted_sum(primitive: str, node: Node, a: Tensor, b: Tensor, activation: st
     return node.to_codes(steps, activation)
 
 
-def _multiply(node: Node) -> Tensor:
+def _multiply(node: TfliteNode) -> Tensor:
     (a, b), activation = _operands(node), fused_activation(node.options("MulOptions"))
     if a.dtype in _PLAIN:
         return _activate(a * b, activation)
@@ -108,7 +108,7 @@ def _multiply(node: Node) -> Tensor:
     return node.to_codes(rescale(centred(a) * centred(b), multiplier), activation)
 
 
-def _divide(node: Node) -> Tensor:
+def _divide(node: TfliteNode) -> Tensor:
     (a, b), activation = _operands(node, (*CODES, INT32, FLOAT32)), fused_activation(node.options("DivOptions"))
     if a.dtype in _PLAIN:
         return _activate(a / b, activation)
@@ -132,16 +132,16 @@ def _remainder(a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
     return fma(-quotient, b, a) if a.dtype == FLOAT32 else a - quotient * b
 
 
-def _floor_remainder(node: Node) -> Tensor:
+def _floor_remainder(node: TfliteNode) -> Tensor:
     a, b = _operands(node)
     return _remainder(a, b, _floor_quotient(a, b))
 
 
-def _add_all(node: Node) -> Tensor:
+def _add_all(node: TfliteNode) -> Tensor:
     return sum(node.all_inputs()[1:], node.input(0, _PLAIN))
 
 
-def _select(node: Node) -> Tensor:
+def _select(node: TfliteNode) -> Tensor:
     """In the first version, a vector of conditions chooses whole rows."""
     condition, if_true = node.input(0), node.input(1)
     if node.kind == "SELECT" and condition.ndim == 1 < if_true.ndim:
@@ -149,7 +149,7 @@ def _select(node: Node) -> Tensor:
     return select(condition, if_true, node.input(2))
 
 
-def _squared_difference(node: Node) -> Tensor:
+def _squared_difference(node: TfliteNode) -> Tensor:
     a, b = _operands(node, (INT8, INT32, FLOAT32))
     if a.dtype in _PLAIN:
         difference = a - b
@@ -159,14 +159,14 @@ def _squared_difference(node: Node) -> Tensor:
     return node.to_codes(rescale(difference * difference, Multiplier.of(step * step / node.scale)))
 
 
-def _compare(primitive: str, node: Node, *, swap: bool = False) -> Tensor:
+def _compare(primitive: str, node: TfliteNode, *, swap: bool = False) -> Tensor:
     a, b = _operands(node, (BOOL, INT8, UINT8, *_PLAIN))
     if a.dtype in CODES:
         a, b = (rescale(centred(x), Multiplier.of(scale_of(x)), 8) for x in (a, b))
     return apply(primitive, b, a) if swap else apply(primitive, a, b)
 
 
-def _quantize(node: Node) -> Tensor:
+def _quantize(node: TfliteNode) -> Tensor:
     x = node.input(0, (*CODES, INT32, FLOAT32))
     if node.dtype not in CODES and (x.dtype, node.dtype) != (INT16, INT32):
         raise Unsupported(f"to {node.dtype}")
@@ -177,7 +177,7 @@ def _quantize(node: Node) -> Tensor:
     return (round_floats(x / scale, low - zero_point, high - zero_point) + zero_point).cast(node.dtype)
 
 
-def _dequantize(node: Node) -> Tensor:
+def _dequantize(node: TfliteNode) -> Tensor:
     x = node.input(0, CODES)
     if x.coding is None or x.coding.axis is None:
         coding_of(x)  # refuses a missing or invalid one

@@ -16,7 +16,7 @@ from lowp._graph.primitives import FLOAT32, INT8, INT32, UINT8
 from lowp._graph.tensor import Tensor, apply, constant, fma, maximum, minimum, select
 from lowp.tflite._file import vector
 from lowp.tflite._indexing import MAX_CHOICES, first_true, largest, positions
-from lowp.tflite._node import Node, Translator, Unsupported
+from lowp.tflite._node import TfliteNode, Translator, Unsupported
 
 _INPUTS = UINT8, INT8, FLOAT32
 _STRUCK_OUT = -np.inf
@@ -46,7 +46,7 @@ class _Choices(NamedTuple):
     anchors: Tensor
 
 
-def _options(node: Node) -> _Options:
+def _options(node: TfliteNode) -> _Options:
     stored = flexbuffers.GetRoot(vector(node.operator.table.CustomOptionsAsNumpy()).tobytes()).AsMap
     names, defaults = {key.AsKey for key in stored.Keys}, _Options._field_defaults
     options = _Options(**{name: type(defaults[name])(stored[name].AsFloat) for name in names & defaults.keys()})
@@ -129,7 +129,7 @@ def _suppress(scores: Tensor, corners: Tensor, options: _Options, most_per_group
     return _Choices(*(build.concatenate(column, 0) for column in zip(*turns, strict=True)))
 
 
-def _post_process(node: Node) -> list[Tensor]:
+def _post_process(node: TfliteNode) -> list[Tensor]:
     options = _options(node)
     encodings, scores, anchors = node.input(0, _INPUTS), _before_dequantizing(node.input(1)), node.input(2, _INPUTS)
     count, classes, slots = int(anchors.shape[0]), options.num_classes, options.max_classes_per_detection

@@ -15,7 +15,7 @@ from lowp.tflite._node import Unsupported
 from lowp.tflite._windows import image_shape
 
 
-class Quantized(NamedTuple):
+class DynamicCodes(NamedTuple):
     """The scale and the zero point broadcast against the int8 codes."""
 
     codes: Tensor
@@ -27,23 +27,23 @@ class Quantized(NamedTuple):
         return (sums if self.zero_point is None else sums - self.zero_point * weight_sums).cast(FLOAT32)
 
 
-def quantize(x: Tensor, axes: Iterable[int], *, is_asymmetric: bool) -> Quantized:
+def quantize(x: Tensor, axes: Iterable[int], *, is_asymmetric: bool) -> DynamicCodes:
     """Values that differ only along `axes` share a scale."""
     return (_asymmetric if is_asymmetric else _symmetric)(x, tuple(axes))
 
 
-def _symmetric(x: Tensor, axes: Sequence[int]) -> Quantized:
+def _symmetric(x: Tensor, axes: Sequence[int]) -> DynamicCodes:
     reach = build.reduce("max", abs(x), axes)
     reach = select(reach > 0, reach, 127)
-    return Quantized(_to_codes(x * (127 / reach), 0), reach / 127, None)
+    return DynamicCodes(_to_codes(x * (127 / reach), 0), reach / 127, None)
 
 
-def _asymmetric(x: Tensor, axes: Sequence[int]) -> Quantized:
+def _asymmetric(x: Tensor, axes: Sequence[int]) -> DynamicCodes:
     top = maximum(build.reduce("max", x, axes), 0)
     span = top - minimum(build.reduce("min", x, axes), 0)
     scale = select(span > 0, span / 255, 1)
     zero_point = round_floats(fma(top / span, -255, 127), -128, 127)
-    return Quantized(_to_codes(x * (1 / scale), zero_point), scale, zero_point)
+    return DynamicCodes(_to_codes(x * (1 / scale), zero_point), scale, zero_point)
 
 
 def _to_codes(steps: Tensor, zero_point: Tensor | int) -> Tensor:
@@ -51,7 +51,7 @@ def _to_codes(steps: Tensor, zero_point: Tensor | int) -> Tensor:
     return functions.round_to_codes((steps.bit_cast(INT32) | 1).bit_cast(FLOAT32), zero_point, INT8)
 
 
-def quantize_images(x: Tensor, *, is_asymmetric: bool) -> Quantized:
+def quantize_images(x: Tensor, *, is_asymmetric: bool) -> DynamicCodes:
     """Each has a scale of its own. Whole lines are reduced, since a pixel may not fill a vector."""
     batch, height, width, channels = image_shape(x)
     lines = build.reshape(x, (batch, height, 1, width * channels))

@@ -51,7 +51,7 @@ class Declared(NamedTuple):
     is_variable: bool = False  # it keeps its value from run to run, and a recurrent operator writes to it
 
 
-class Signature(NamedTuple):
+class ModelSignature(NamedTuple):
     """A named way to call the model. It has its own names for its graph's inputs and outputs."""
 
     graph: int
@@ -59,7 +59,7 @@ class Signature(NamedTuple):
     outputs: dict[str, int]
 
 
-class Operator(NamedTuple):
+class FileOperator(NamedTuple):
     kind: str
     inputs: list[int]  # -1 for one that is left out
     outputs: list[int]
@@ -121,7 +121,7 @@ def vector(found: Any) -> np.ndarray:
 class File:
     """The graph numbered `number`. Constants are views of `data`. A `signature` renames the inputs and outputs."""
 
-    def __init__(self, data: bytes, number: int = 0, signature: Signature | None = None) -> None:
+    def __init__(self, data: bytes, number: int = 0, signature: ModelSignature | None = None) -> None:
         self.data, self.number, self._model = data, number, tflite.Model.GetRootAs(data)
         self._allowance = 4 * len(data)
         self.graph_count = self._model.SubgraphsLength()
@@ -174,14 +174,14 @@ class File:
         other.signatures = self.signatures | {index: list(shape) for index, shape in shapes.items()}
         return other
 
-    def named_signatures(self) -> dict[str, Signature]:
+    def named_signatures(self) -> dict[str, ModelSignature]:
         def tensors(entry: Any, count: int) -> dict[str, int]:
             self._spend(count)
             return {self._text(entry(i).Name()): entry(i).TensorIndex() for i in range(count)}
 
         tables = [self._model.SignatureDefs(i) for i in range(self._model.SignatureDefsLength())]
         return {
-            self._text(table.SignatureKey()): Signature(
+            self._text(table.SignatureKey()): ModelSignature(
                 table.SubgraphIndex(),
                 tensors(table.Inputs, table.InputsLength()),
                 tensors(table.Outputs, table.OutputsLength()),
@@ -200,7 +200,7 @@ class File:
             return list(shape)
         return [None if wanted < 0 else size for size, wanted in zip(shape, signature, strict=True)]
 
-    def intermediates(self, operator: Operator) -> list[Declared]:
+    def intermediates(self, operator: FileOperator) -> list[Declared]:
         """Tensors that only carry the scales of an operator's inner results."""
         indices = vector(operator.table.IntermediatesAsNumpy())[:16].tolist()
         return [self.tensors[index] for index in indices]
@@ -245,11 +245,11 @@ class File:
         kind = _OPERATORS.get(number, f"builtin operator {number}")
         return f"custom operator {self._text(code.CustomCode())!r}" if kind == "CUSTOM" else kind
 
-    def _operator(self, table: Any, kinds: dict[int, str]) -> Operator:
+    def _operator(self, table: Any, kinds: dict[int, str]) -> FileOperator:
         inputs, outputs = self._indices(table.InputsAsNumpy(), -1), self._indices(table.OutputsAsNumpy())
         if (code := table.OpcodeIndex()) not in kinds:
             raise ValueError(f"it refers to operator code {code}, but has {len(kinds)}")
-        return Operator(kinds[code], inputs, outputs, table)
+        return FileOperator(kinds[code], inputs, outputs, table)
 
     def _unique(self, name: str, index: int) -> str:
         while not name or name in self._taken_names:

@@ -12,26 +12,26 @@ from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32
 from lowp._graph.tensor import Tensor
 from lowp.tflite import _dynamic, _products
 from lowp.tflite._floats import activate
-from lowp.tflite._node import Node, Translator
+from lowp.tflite._node import TfliteNode, Translator
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MOST_ORDERED_TERMS = 64  # a guess: LiteRT adds longer sums in another order anyway
 
 
-def _finish(node: Node, y: Tensor, bias_index: int, options: Any) -> Tensor:
+def _finish(node: TfliteNode, y: Tensor, bias_index: int, options: Any) -> Tensor:
     if node.optional(bias_index) is not None:
         y = y + build.reshape(node.input(bias_index, [FLOAT32]), [y.shape[-1]])
     return activate(y, options)
 
 
-def _fully_connected(node: Node) -> Tensor:
+def _fully_connected(node: TfliteNode) -> Tensor:
     w, options = _products.weights(node, 2), _products.fully_connected_options(node)
     x = _products.rows_for(node.input(0), w, options)
     y = _dynamic.product(x, build.transpose(w, (1, 0)), is_asymmetric=options.AsymmetricQuantizeInputs())
     return _finish(node, y, 2, options)
 
 
-def _batch_matmul(node: Node) -> Tensor:
+def _batch_matmul(node: TfliteNode) -> Tensor:
     options = node.options("BatchMatMulOptions")
     a, b = _products.adjoined(node.input(0), node.input(1), options)
     return _dynamic.product(a, b, is_asymmetric=options.AsymmetricQuantizeInputs())
@@ -40,7 +40,7 @@ def _batch_matmul(node: Node) -> Tensor:
 # Float weights
 
 
-def _convolve_floats(node: Node, x: Tensor, w: np.ndarray, slide: dict[str, Any]) -> Tensor:
+def _convolve_floats(node: TfliteNode, x: Tensor, w: np.ndarray, slide: dict[str, Any]) -> Tensor:
     """Where it matters, a short sum is rounded just as LiteRT's is, which is slower."""
     groups = image_shape(x)[3] // w.shape[3]
     is_depthwise = w.shape[3] == 1 and groups > 1
@@ -48,7 +48,7 @@ def _convolve_floats(node: Node, x: Tensor, w: np.ndarray, slide: dict[str, Any]
     return float_convolution(x, w, groups=max(groups, 1), is_fused=not (is_depthwise or is_ordered), **slide)
 
 
-def _has_dynamic_range(node: Node) -> bool:
+def _has_dynamic_range(node: TfliteNode) -> bool:
     """In such a model a float's last bit can change a code, and that one change spreads through all later layers."""
     tensors = node.file.tensors
     products = (operator for operator in node.file.operators if operator.kind in TRANSLATORS and operator.inputs[1:])
@@ -66,7 +66,7 @@ def _padded_with(x: Tensor, value: Tensor, padding: tuple[tuple[int, int], ...])
     return x
 
 
-def _convolve_codes(node: Node, x: Tensor, w: Tensor, slide: dict[str, Any]) -> Tensor:
+def _convolve_codes(node: TfliteNode, x: Tensor, w: Tensor, slide: dict[str, Any]) -> Tensor:
     assert w.coding is not None
     assert w.value is not None
     scales, groups = w.coding.scale, image_shape(x)[3] // int(w.shape[3])
@@ -84,7 +84,7 @@ def _convolve_codes(node: Node, x: Tensor, w: Tensor, slide: dict[str, Any]) -> 
     return sums * (images.scale * scales)
 
 
-def _convolve(node: Node, w: Tensor, options: Any) -> Tensor:
+def _convolve(node: TfliteNode, w: Tensor, options: Any) -> Tensor:
     x = node.input(0)
     slide = geometry(window_of(options, w.shape[1:3], (options.DilationHFactor(), options.DilationWFactor())), x)
     if w.dtype == FLOAT32:
@@ -93,16 +93,16 @@ def _convolve(node: Node, w: Tensor, options: Any) -> Tensor:
     return _finish(node, _convolve_codes(node, x, _dynamic.signed(w), slide), 2, options)
 
 
-def _convolution(node: Node) -> Tensor:
+def _convolution(node: TfliteNode) -> Tensor:
     return _convolve(node, _products.filters(node, 0), node.options("Conv2DOptions"))
 
 
-def _depthwise(node: Node) -> Tensor:
+def _depthwise(node: TfliteNode) -> Tensor:
     w = build.transpose(_products.filters(node, 3), (3, 1, 2, 0))
     return _convolve(node, w, node.options("DepthwiseConv2DOptions"))
 
 
-def _transposed_convolution(node: Node) -> Tensor:
+def _transposed_convolution(node: TfliteNode) -> Tensor:
     x, w, options = node.input(2), _dynamic.signed(_products.filters(node, 0)), node.options("TransposeConvOptions")
     slide = _products.transposed_geometry(node, x, w, options)
     if w.coding is None:

@@ -13,7 +13,7 @@ from lowp._graph import build, functions
 from lowp._graph.primitives import FLOAT32
 from lowp._graph.tensor import Tensor, apply, clip, maximum, select
 from lowp.tflite import _reductions, _resize
-from lowp.tflite._node import RANGES, Node, Translator, fused_activation
+from lowp.tflite._node import RANGES, TfliteNode, Translator, fused_activation
 from lowp.tflite._windows import geometry
 
 _Function: TypeAlias = Callable[[Tensor], Tensor]
@@ -30,25 +30,25 @@ def activate(y: Tensor, options: Any) -> Tensor:
     return y if activation == "NONE" else maximum(low, y) if high == np.inf else clip(y, low, high)
 
 
-def _of_input(function: _Function, node: Node) -> Tensor:
+def _of_input(function: _Function, node: TfliteNode) -> Tensor:
     return function(node.input(0))
 
 
-def _leaky_relu(node: Node) -> Tensor:
+def _leaky_relu(node: TfliteNode) -> Tensor:
     x = node.input(0)
     return select(x > 0, x, x * node.options("LeakyReluOptions").Alpha())
 
 
-def _prelu(node: Node) -> Tensor:
+def _prelu(node: TfliteNode) -> Tensor:
     x = node.input(0)
     return select(x >= 0, x, x * node.input(1, [FLOAT32]))
 
 
-def _gelu(node: Node) -> Tensor:
+def _gelu(node: TfliteNode) -> Tensor:
     return (functions.gelu_tanh if node.options("GeluOptions").Approximate() else functions.gelu)(node.input(0))
 
 
-def _softmax(node: Node) -> Tensor:
+def _softmax(node: TfliteNode) -> Tensor:
     x, beta = node.input(0), node.options("SoftmaxOptions").Beta()
     return functions.softmax(x if beta == 1 else x * beta)
 
@@ -62,7 +62,7 @@ def _l2_normalization(x: Tensor) -> Tensor:
     return x / maximum(apply("sqrt", build.reduce("sum", x * x, [-1])), _LEAST_NORM)
 
 
-def _power(node: Node) -> Tensor:
+def _power(node: TfliteNode) -> Tensor:
     base, power = node.input(0), node.input(1, [FLOAT32])
     if power.value is not None and power.value.size == 1 and power.value.item() in range(1, _MOST_WHOLE_POWER + 1):
         result = base * np.ones_like(power.value)  # for its axes
@@ -75,7 +75,7 @@ def _power(node: Node) -> Tensor:
     return select(base < 0, select(is_whole, select(is_even, size, -size), np.nan), size)
 
 
-def _pool(node: Node) -> Tensor:
+def _pool(node: TfliteNode) -> Tensor:
     x, options = node.input(0), node.options("Pool2DOptions")
     window = _reductions.pool_window(x, options)
     if node.kind == "MAX_POOL_2D":
@@ -84,7 +84,7 @@ def _pool(node: Node) -> Tensor:
     return activate(sums / _reductions.taps_inside(window, x).cast(FLOAT32), options)
 
 
-def _sum_or_mean(node: Node) -> Tensor:
+def _sum_or_mean(node: TfliteNode) -> Tensor:
     x, axes = node.input(0), _reductions.axes_of(node)
     sizes = [int(x.shape[axis]) for axis in axes]
     # A pool adds in LiteRT's order.

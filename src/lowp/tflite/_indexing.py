@@ -10,7 +10,7 @@ from lowp._graph import build, functions, reference
 from lowp._graph.primitives import FLOAT32, INT8, INT16, INT32, INT64, NUMBERS
 from lowp._graph.tensor import Tensor, apply, constant, select
 from lowp.tflite._file import check_shape
-from lowp.tflite._node import Node, Translator, Unsupported
+from lowp.tflite._node import TfliteNode, Translator, Unsupported
 
 MAX_CHOICES = 1024  # each is a pass over the values
 _MAX_LENGTH = 2**24  # of a table of positions
@@ -40,7 +40,7 @@ def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return build.concatenate(values, -1), build.concatenate(places, -1)
 
 
-def _top_k(node: Node) -> list[Tensor]:
+def _top_k(node: TfliteNode) -> list[Tensor]:
     x, (count,) = node.input(0, NUMBERS), node.integers(1, "count")
     if not 0 < count <= min(int(x.shape[-1]), MAX_CHOICES):
         raise Unsupported(f"for {count} of {x.shape[-1]} values")
@@ -48,7 +48,7 @@ def _top_k(node: Node) -> list[Tensor]:
     return [values, places.cast(node.outputs[1].dtype)]
 
 
-def _gather(node: Node) -> Tensor:
+def _gather(node: TfliteNode) -> Tensor:
     x, indices, options = node.input(0), node.input(1, _INDICES), node.options("GatherOptions")
     axis, shared = build.check_axis(options.Axis(), x.ndim), options.BatchDims()
     shared += indices.ndim if shared < 0 else 0
@@ -64,7 +64,7 @@ def _gather(node: Node) -> Tensor:
     return build.gather(build.reshape(x, (-1, *x.shape[axis + 1 :])), rows)
 
 
-def _gather_nd(node: Node) -> Tensor:
+def _gather_nd(node: TfliteNode) -> Tensor:
     x, indices = node.input(0), node.input(1, _INDICES)
     depth = int(indices.shape[-1])
     if not 0 < depth <= x.ndim:
@@ -78,7 +78,7 @@ def _gather_nd(node: Node) -> Tensor:
     return build.gather(build.reshape(x, (rows, *x.shape[depth:])), chosen)
 
 
-def _embedding_lookup(node: Node) -> Tensor:
+def _embedding_lookup(node: TfliteNode) -> Tensor:
     indices, table = node.input(0), node.input(1)
     if table.dtype == node.dtype:
         return build.gather(table, indices)
@@ -90,7 +90,7 @@ def _embedding_lookup(node: Node) -> Tensor:
     return rows * scale
 
 
-def _one_hot(node: Node) -> Tensor:
+def _one_hot(node: TfliteNode) -> Tensor:
     indices, (depth,) = node.input(0, _INDICES), node.integers(1, "depth")
     axis = build.check_axis(node.options("OneHotOptions").Axis(), indices.ndim + 1)
     spaced = build.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
@@ -98,7 +98,7 @@ def _one_hot(node: Node) -> Tensor:
     return select(apply("equal", spaced, along), node.input(2), node.input(3))
 
 
-def _range(node: Node) -> Tensor:
+def _range(node: TfliteNode) -> Tensor:
     start, stop, step = (node.constant(i, role).item() for i, role in enumerate(["start", "limit", "step"]))
     length = math.ceil((stop - start) / step)
     check_shape("its output", [length])
@@ -107,7 +107,7 @@ def _range(node: Node) -> Tensor:
     return constant(np.cumsum([start, *[step] * length], dtype=node.dtype)[:-1])  # each sum is rounded
 
 
-def _update_slice(node: Node) -> Tensor:
+def _update_slice(node: TfliteNode) -> Tensor:
     def replaced(x: Tensor, axis: int) -> Tensor:
         if axis == x.ndim:
             return update

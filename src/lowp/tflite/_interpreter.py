@@ -14,7 +14,7 @@ import numpy as np
 from lowp._cpu.models import MAX_THREADS
 from lowp._spec.checks import as_array, check_integer
 from lowp.tflite._buffers import Buffers
-from lowp.tflite._file import Signature, read
+from lowp.tflite._file import ModelSignature, read
 from lowp.tflite._session import Session
 
 _Details = dict[str, Any]
@@ -140,7 +140,7 @@ class Interpreter:
 class SignatureRunner:
     """Its inputs may have any shapes that suit the model."""
 
-    def __init__(self, graph: Buffers, signature: Signature) -> None:
+    def __init__(self, graph: Buffers, signature: ModelSignature) -> None:
         self._graph, self._signature = graph, signature
 
     def __call__(self, /, **inputs: Any) -> dict[str, np.ndarray]:

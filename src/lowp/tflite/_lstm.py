@@ -19,7 +19,7 @@ from lowp.tflite import _dynamic
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, shift_right, times
 from lowp.tflite._floats import activate
 from lowp.tflite._gates import SIGMOID_MIRROR, TANH_MIRROR, TANH_START, cell_table, gate_table
-from lowp.tflite._node import Node, Translator, Unsupported, coding_of
+from lowp.tflite._node import TfliteNode, Translator, Unsupported, coding_of
 
 MAX_STEPS = 4096
 
@@ -41,7 +41,7 @@ class _State(NamedTuple):
 class _Layer:
     """What the float and integer forms share. Without an input gate, 1 less the forget gate stands for it."""
 
-    def __init__(self, node: Node, options: Any) -> None:
+    def __init__(self, node: TfliteNode, options: Any) -> None:
         self.node, self.options = node, options
         self.gates = list(range(_FORGET if node.optional(_INPUT_WEIGHTS) is None else _INPUT, 4))
         self.input_weights, self.recurrent_weights = self.group(_INPUT_WEIGHTS), self.group(_RECURRENT_WEIGHTS)
@@ -71,7 +71,7 @@ class _Layer:
 class _FloatLayer(_Layer):
     """Its weights are floats, or codes of dynamic range."""
 
-    def __init__(self, node: Node, options: Any) -> None:
+    def __init__(self, node: TfliteNode, options: Any) -> None:
         super().__init__(node, options)
         self._product = partial(_dynamic.product, is_asymmetric=options.AsymmetricQuantizeInputs())
         self._recurrent = _columns(self.recurrent_weights)
@@ -104,7 +104,7 @@ class _FloatLayer(_Layer):
 class _IntegerLayer(_Layer):
     """int8 inputs and outputs, with int16 gates and cells. LiteRT works out these multipliers in float32."""
 
-    def __init__(self, node: Node, options: Any, batch: int) -> None:
+    def __init__(self, node: TfliteNode, options: Any, batch: int) -> None:
         super().__init__(node, options)
         inner = node.file.intermediates(node.operator)
         if len(inner) != 5:
@@ -225,7 +225,7 @@ def _clip_in_codes(reach: float, scale: np.float32, dtype: np.dtype) -> int:
     return int(min(float(np.float32(reach) / scale), limits(dtype)[1])) if reach > 0 else 0
 
 
-def _unrolled(node: Node, x: Tensor, options: Any) -> tuple[list[Tensor], list[Tensor]]:
+def _unrolled(node: TfliteNode, x: Tensor, options: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Each step's output for `x` of shape (time, batch, features), and the two new states."""
     steps, batch, features = map(int, x.shape)
     if not 0 < steps <= MAX_STEPS:
@@ -240,14 +240,14 @@ def _unrolled(node: Node, x: Tensor, options: Any) -> tuple[list[Tensor], list[T
     return outputs, [build.reshape(new, old.shape) for new, old in zip(state, stored, strict=True)]
 
 
-def _input(node: Node, rank: int) -> Tensor:
+def _input(node: TfliteNode, rank: int) -> Tensor:
     x = node.input(0, (INT8, FLOAT32))
     if x.ndim != rank:
         raise ValueError(f"its input must have {rank} axes, but has the shape {x.shape}")
     return x
 
 
-def _one_step(node: Node) -> list[Tensor]:
+def _one_step(node: TfliteNode) -> list[Tensor]:
     options = node.options("LSTMOptions")
     if options.KernelType() != tflite.LSTMKernelType.FULL:
         raise Unsupported("with the basic kernel")
@@ -256,7 +256,7 @@ def _one_step(node: Node) -> list[Tensor]:
     return outputs + states
 
 
-def _sequence(node: Node) -> list[Tensor]:
+def _sequence(node: TfliteNode) -> list[Tensor]:
     options = node.options("UnidirectionalSequenceLSTMOptions")
     time_first = (0, 1, 2) if options.TimeMajor() else (1, 0, 2)
     outputs, states = _unrolled(node, build.transpose(_input(node, 3), time_first), options)

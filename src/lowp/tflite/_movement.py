@@ -13,7 +13,7 @@ from lowp._graph.primitives import FLOAT32, INT32, UINT8
 from lowp._graph.tensor import Tensor, constant
 from lowp.tflite._file import MAX_RANK, vector
 from lowp.tflite._fixed_point import round_floats
-from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation
+from lowp.tflite._node import CODES, TfliteNode, Translator, Unsupported, coding_of, fused_activation
 from lowp.tflite._tables import tabulated
 from lowp.tflite._windows import image_shape
 
@@ -29,7 +29,7 @@ def _at(x: Tensor, axis: int, index: int) -> Tensor:
     return functions.without_axes(build.slice_axis(x, axis, start, start + 1), [axis])
 
 
-def _reshape(node: Node) -> Tensor:
+def _reshape(node: TfliteNode) -> Tensor:
     shape = node.optional(1)
     if shape is not None and shape.ndim == 1 and shape.dtype == INT32:
         return build.reshape(node.input(0), node.integers(1, "shape"))
@@ -37,18 +37,18 @@ def _reshape(node: Node) -> Tensor:
     return build.reshape(node.input(0), [] if sizes == [0] else sizes)  # old converters wrote a scalar so
 
 
-def _squeeze(node: Node) -> Tensor:
+def _squeeze(node: TfliteNode) -> Tensor:
     x, listed = node.input(0), vector(node.options("SqueezeOptions").SqueezeDimsAsNumpy())[:MAX_RANK]
     axes = [build.check_axis(axis, x.ndim) for axis in listed] or [i for i, size in enumerate(x.shape) if size == 1]
     return functions.without_axes(x, axes)
 
 
-def _expand_dims(node: Node) -> Tensor:
+def _expand_dims(node: TfliteNode) -> Tensor:
     (axis,) = node.integers(1, "axis")
     return _with_axis(node.input(0), axis)
 
 
-def _recoded(node: Node, x: Tensor) -> Tensor:
+def _recoded(node: TfliteNode, x: Tensor) -> Tensor:
     """A part of a uint8 concatenation, in the output's coding. Other types must have it already."""
     if x.dtype != UINT8 or x.coding is None or coding_of(x) == node.coding:
         return x
@@ -57,19 +57,19 @@ def _recoded(node: Node, x: Tensor) -> Tensor:
     return tabulated(lambda codes: node.to_codes(round_floats(codes.cast(FLOAT32) * ratio + offset, -255, 255)), x)
 
 
-def _concatenation(node: Node) -> Tensor:
+def _concatenation(node: TfliteNode) -> Tensor:
     options = node.options("ConcatenationOptions")
     if fused_activation(options) != "NONE":
         raise Unsupported("with a fused activation")
     return build.concatenate([_recoded(node, x) for x in node.all_inputs()], options.Axis())
 
 
-def _pack(node: Node) -> Tensor:
+def _pack(node: TfliteNode) -> Tensor:
     axis = node.options("PackOptions").Axis()
     return build.concatenate([_with_axis(x, axis) for x in node.all_inputs()], axis)
 
 
-def _unpack(node: Node) -> list[Tensor]:
+def _unpack(node: TfliteNode) -> list[Tensor]:
     x = node.input(0)
     axis = build.check_axis(node.options("UnpackOptions").Axis(), x.ndim)
     if x.shape[axis] != len(node.outputs):
@@ -86,17 +86,17 @@ def _cut(x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
     return [build.slice_axis(x, axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _split(node: Node) -> list[Tensor]:
+def _split(node: TfliteNode) -> list[Tensor]:
     x, (axis,), parts = node.input(1), node.integers(0, "axis"), len(node.outputs)
     return _cut(x, axis, [int(x.shape[build.check_axis(axis, x.ndim)]) // parts] * parts)
 
 
-def _split_v(node: Node) -> list[Tensor]:
+def _split_v(node: TfliteNode) -> list[Tensor]:
     (axis,) = node.integers(2, "axis")
     return _cut(node.input(0), axis, node.integers(1, "list of sizes"))
 
 
-def _slice(node: Node) -> Tensor:
+def _slice(node: TfliteNode) -> Tensor:
     x, starts, sizes = node.input(0), node.integers(1, "start"), node.integers(2, "size")
     for axis, (length, start, size) in enumerate(zip(x.shape, starts, sizes, strict=True)):
         stop = length if size == -1 else start + size
@@ -106,7 +106,7 @@ def _slice(node: Node) -> Tensor:
     return x
 
 
-def _strided_slice(node: Node) -> Tensor:
+def _strided_slice(node: TfliteNode) -> Tensor:
     x, options = node.input(0), node.options("StridedSliceOptions")
     entries = list(zip(node.integers(1, "start"), node.integers(2, "end"), node.integers(3, "stride"), strict=True))
     ellipsis, new, shrink = options.EllipsisMask(), options.NewAxisMask(), options.ShrinkAxisMask()
@@ -130,17 +130,17 @@ def _pairs(values: list[int]) -> list[tuple[int, int]]:
     return list(zip(values[::2], values[1::2], strict=True))
 
 
-def _real_zero(node: Node) -> int:
+def _real_zero(node: TfliteNode) -> int:
     return node.coding.zero_point if node.dtype in CODES and node.outputs[0].coding else 0
 
 
-def _pad(node: Node) -> Tensor:
+def _pad(node: TfliteNode) -> Tensor:
     x = node.input(0)
     value: Any = _real_zero(node) if node.optional(2) is None else node.constant(2, "value").astype(x.dtype).item()
     return build.pad(x, _pairs(node.integers(1, "padding")), value)
 
 
-def _mirror_pad(node: Node) -> Tensor:
+def _mirror_pad(node: TfliteNode) -> Tensor:
     x, widths = node.input(0), _pairs(node.integers(1, "padding"))
     skip = int(node.options("MirrorPadOptions").Mode() == tflite.MirrorPadMode.REFLECT)  # the edge itself
     for axis, (length, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
@@ -153,32 +153,32 @@ def _mirror_pad(node: Node) -> Tensor:
     return x
 
 
-def _reverse(node: Node) -> Tensor:
+def _reverse(node: TfliteNode) -> Tensor:
     x = node.input(0)
     for axis in node.integers(1, "list of axes"):
         x = build.slice_axis(x, axis, None, None, -1)
     return x
 
 
-def _broadcast_shapes(node: Node) -> Tensor:
+def _broadcast_shapes(node: TfliteNode) -> Tensor:
     return constant(np.broadcast_shapes(*(tuple(node.integers(i, "shape")) for i in (0, 1))), node.dtype)
 
 
-def _depth_to_space(node: Node) -> Tensor:
+def _depth_to_space(node: TfliteNode) -> Tensor:
     x, side = node.input(0), node.options("DepthToSpaceOptions").BlockSize()
     batch, height, width, _ = image_shape(x)
     blocks = build.transpose(build.reshape(x, (batch, height, width, side, side, -1)), (0, 1, 3, 2, 4, 5))
     return build.reshape(blocks, (batch, height * side, width * side, -1))
 
 
-def _space_to_depth(node: Node) -> Tensor:
+def _space_to_depth(node: TfliteNode) -> Tensor:
     x, side = node.input(0), node.options("SpaceToDepthOptions").BlockSize()
     batch, height, width, channels = image_shape(x)
     blocks = build.reshape(x, (batch, height // side, side, width // side, side, channels))
     return build.reshape(build.transpose(blocks, (0, 1, 3, 2, 4, 5)), (batch, height // side, width // side, -1))
 
 
-def _block(node: Node) -> list[int]:
+def _block(node: TfliteNode) -> list[int]:
     """Its size along each axis between the batch and the channels: two for images, and one for sequences."""
     block = node.integers(1, "block shape")
     if len(block) != node.input(0).ndim - 2:
@@ -186,7 +186,7 @@ def _block(node: Node) -> list[int]:
     return block
 
 
-def _space_to_batch(node: Node) -> Tensor:
+def _space_to_batch(node: TfliteNode) -> Tensor:
     block = _block(node)
     x = build.pad(node.input(0), [(0, 0), *_pairs(node.integers(2, "padding")), (0, 0)], _real_zero(node))
     batch, *sides, channels = x.shape
@@ -197,7 +197,7 @@ def _space_to_batch(node: Node) -> Tensor:
     return build.reshape(build.transpose(blocks, order), (-1, *counts, channels))
 
 
-def _batch_to_space(node: Node) -> Tensor:
+def _batch_to_space(node: TfliteNode) -> Tensor:
     x, block = node.input(0), _block(node)
     _, *counts, channels = x.shape
     rank = len(block)

@@ -11,7 +11,7 @@ import tflite
 from lowp._graph.primitives import INT8, INT16, INT32, INT64, NARROW, UINT8
 from lowp._graph.tensor import Coding, Tensor, clip
 from lowp._spec.checks import limits
-from lowp.tflite._file import Declared, File, Operator
+from lowp.tflite._file import Declared, File, FileOperator
 from lowp.tflite._fixed_point import round_away
 
 CODES = (INT8, UINT8, INT16)
@@ -29,9 +29,9 @@ class Unsupported(Exception):
     """A form of an operator that lowp lacks. The message follows the operator's name: "on float32"."""
 
 
-class Node(NamedTuple):
+class TfliteNode(NamedTuple):
     file: File
-    operator: Operator
+    operator: FileOperator
     inputs: list[Tensor | None]
     outputs: list[Declared]
 
@@ -100,7 +100,7 @@ class Node(NamedTuple):
         return clip(codes, *bounds).cast(self.dtype)
 
 
-Translator: TypeAlias = Callable[[Node], "Tensor | list[Tensor]"]
+Translator: TypeAlias = Callable[[TfliteNode], "Tensor | list[Tensor]"]
 
 
 def fused_activation(options: Any) -> str:

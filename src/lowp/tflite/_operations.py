@@ -16,7 +16,7 @@ from lowp._operations import NoArithmetic, Operation, Operations, Values, roles
 from lowp._operations.arithmetic import Arithmetic, Spread
 from lowp._spec.checks import EIGHT_BIT, limits
 from lowp._spec.stages import FixedPoint, FloatScale
-from lowp.tflite._file import Declared, File, Operator, _names, vector
+from lowp.tflite._file import Declared, File, FileOperator, _names, vector
 from lowp.tflite._fixed_point import round_away
 from lowp.tflite._node import CODES, RANGES, coding_of, fused_activation, scale_of
 from lowp.tflite._products import _FAR_OUT
@@ -35,7 +35,7 @@ _OPTIONS = _names(tflite.BuiltinOptions)
 _CHOICES = {"Padding": _names(tflite.Padding), "FusedActivationFunction": _names(tflite.ActivationFunctionType)}
 
 
-def _options(operator: Operator) -> dict[str, Any]:
+def _options(operator: FileOperator) -> dict[str, Any]:
     """Each field, under its name in the schema."""
     kind = _OPTIONS.get(operator.table.BuiltinOptionsType(), "")
     if not hasattr(tflite, kind):
@@ -62,7 +62,7 @@ def _codes(y: Declared, activation: str) -> dict[str, Any]:
     return {"zero_point": zero_point, "dtype": y.dtype, "clamp": clamp.clip(*limits(y.dtype)).astype(int).tolist()}
 
 
-def _arithmetic(operator: Operator, inputs: dict[str, Declared], values: Values) -> Arithmetic:
+def _arithmetic(operator: FileOperator, inputs: dict[str, Declared], values: Values) -> Arithmetic:
     if (kind := operator.kind) not in _PRODUCTS:
         raise NoArithmetic
     x, w, y = inputs["input"], inputs["weights"], inputs["output"]
@@ -130,7 +130,7 @@ class TfliteOperations(Operations):
     def __iter__(self) -> Iterator[Operation]:
         return itertools.starmap(self._operation, enumerate(self._file.operators))
 
-    def _operation(self, place: int, operator: Operator) -> Operation:
+    def _operation(self, place: int, operator: FileOperator) -> Operation:
         read, written = (
             [self._file.tensors[index].name if index >= 0 else "" for index in indices]
             for indices in (operator.inputs, operator.outputs)

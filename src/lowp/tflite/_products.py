@@ -16,14 +16,14 @@ from lowp._spec.checks import check_dtype, limits
 from lowp._spec.stages import Accumulator, FixedPoint, FloatScale
 from lowp.tflite._file import check_shape
 from lowp.tflite._fixed_point import Multiplier, shift_right, times
-from lowp.tflite._node import CODES, Node, Translator, Unsupported, coding_of, fused_activation, scale_of
+from lowp.tflite._node import CODES, TfliteNode, Translator, Unsupported, coding_of, fused_activation, scale_of
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MAX_TRANSPOSED_STRIDE = 32  # each phase of the stride is a convolution of its own
 _FAR_OUT = 2**6  # a scale that only a dead layer has. Below it, a scaled sum fits 32 bits if the sum fits 26
 
 
-def weights(node: Node, rank: int, axis: int = 0) -> Tensor:
+def weights(node: TfliteNode, rank: int, axis: int = 0) -> Tensor:
     """Input 1, with any scales per channel along `axis`. They may be floats only if the result is."""
     w = node.input(1, (INT8, UINT8, FLOAT32) if node.dtype == FLOAT32 else (INT8, UINT8))
     if w.ndim != rank or 0 in w.shape:
@@ -35,13 +35,13 @@ def weights(node: Node, rank: int, axis: int = 0) -> Tensor:
     return w
 
 
-def filters(node: Node, axis: int) -> Tensor:
+def filters(node: TfliteNode, axis: int) -> Tensor:
     if node.input(1).value is None:
         raise Unsupported("whose weights are not constant")
     return weights(node, 4, axis)
 
 
-def _bias(node: Node, index: int) -> np.ndarray | None:
+def _bias(node: TfliteNode, index: int) -> np.ndarray | None:
     if node.optional(index) is None:
         return None
     bias = node.constant(index, "bias")
@@ -49,12 +49,12 @@ def _bias(node: Node, index: int) -> np.ndarray | None:
     return bias.ravel()
 
 
-def _real_scale(node: Node, x: Tensor, w: Tensor) -> np.ndarray:
+def _real_scale(node: TfliteNode, x: Tensor, w: Tensor) -> np.ndarray:
     assert w.coding is not None
     return scale_of(x) * np.asarray(w.coding.scale, np.float64) / node.scale
 
 
-def _codes(node: Node, activation: str) -> dict[str, Any]:
+def _codes(node: TfliteNode, activation: str) -> dict[str, Any]:
     """A stage's keywords."""
     return {"zero_point": node.coding.zero_point, "dtype": node.dtype, "clamp": node.code_range(activation)}
 
@@ -74,7 +74,7 @@ def in_fixed_point(product: Callable[..., Tensor], scale: Any, *, coding: Coding
 
 
 def _convolution_codes(
-    node: Node, convolve: Callable[..., Tensor], x: Tensor, w: Tensor, bias: np.ndarray | None, options: Any
+    node: TfliteNode, convolve: Callable[..., Tensor], x: Tensor, w: Tensor, bias: np.ndarray | None, options: Any
 ) -> Tensor:
     assert w.coding is not None
     w_zero_point = w.coding.zero_point if w.dtype == UINT8 else 0
@@ -85,22 +85,22 @@ def _convolution_codes(
     return convolve(output=FixedPoint.from_scale(scale, rounding="q15", **_codes(node, activation)), coding=node.coding)
 
 
-def _convolve(node: Node, x: Tensor, w: Tensor, options: Any) -> Tensor:
+def _convolve(node: TfliteNode, x: Tensor, w: Tensor, options: Any) -> Tensor:
     window = window_of(options, w.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
     convolve = partial(build.convolution, x, w, groups=image_shape(x)[3] // int(w.shape[3]), **geometry(window, x))
     return _convolution_codes(node, convolve, x, w, _bias(node, 2), options)
 
 
-def _convolution(node: Node) -> Tensor:
+def _convolution(node: TfliteNode) -> Tensor:
     return _convolve(node, node.input(0, CODES), filters(node, 0), node.options("Conv2DOptions"))
 
 
-def _depthwise(node: Node) -> Tensor:
+def _depthwise(node: TfliteNode) -> Tensor:
     x, w = node.input(0, CODES), filters(node, 3)
     return _convolve(node, x, build.transpose(w, (3, 1, 2, 0)), node.options("DepthwiseConv2DOptions"))
 
 
-def transposed_geometry(node: Node, x: Tensor, w: Tensor, options: Any) -> dict[str, Any]:
+def transposed_geometry(node: TfliteNode, x: Tensor, w: Tensor, options: Any) -> dict[str, Any]:
     """The keywords of `functions.transposed_convolution`."""
     _, height, width, channels = shape = node.integers(0, "output shape")
     check_shape("its output", shape)
@@ -113,13 +113,13 @@ def transposed_geometry(node: Node, x: Tensor, w: Tensor, options: Any) -> dict[
     return {"size": (height, width), "stride": window.stride, "before": before}
 
 
-def _transposed_convolution(node: Node) -> Tensor:
+def _transposed_convolution(node: TfliteNode) -> Tensor:
     x, w, options = node.input(2, CODES), filters(node, 0), node.options("TransposeConvOptions")
     spread = partial(functions.transposed_convolution, x, w, **transposed_geometry(node, x, w, options))
     return _convolution_codes(node, spread, x, w, _bias(node, 3), options)
 
 
-def fully_connected_options(node: Node) -> Any:
+def fully_connected_options(node: TfliteNode) -> Any:
     options = node.options("FullyConnectedOptions")
     if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise Unsupported("with shuffled weights")
@@ -131,7 +131,7 @@ def rows_for(x: Tensor, w: Tensor, options: Any) -> Tensor:
     return x if options.KeepNumDims() and x.ndim > 1 else build.reshape(x, (-1, w.shape[1]))
 
 
-def _fully_connected(node: Node) -> Tensor:
+def _fully_connected(node: TfliteNode) -> Tensor:
     x, w, options = node.input(0, CODES), weights(node, 2), fully_connected_options(node)
     assert w.coding is not None
     scale, activation = _real_scale(node, x, w), fused_activation(options)
@@ -160,7 +160,7 @@ def adjoined(a: Tensor, b: Tensor, options: Any) -> tuple[Tensor, Tensor]:
     return swapped(a) if options.AdjX() else a, swapped(b) if options.AdjY() else b
 
 
-def _batch_matmul(node: Node) -> Tensor:
+def _batch_matmul(node: TfliteNode) -> Tensor:
     a, b, options = node.input(0, (INT8, INT16)), node.input(1, (INT8, INT16)), node.options("BatchMatMulOptions")
     if b.dtype not in (a.dtype, INT8) or node.dtype != a.dtype:
         raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")

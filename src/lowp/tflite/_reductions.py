@@ -15,7 +15,7 @@ from lowp._spec.checks import limits
 from lowp._spec.window import Window
 from lowp.tflite._fixed_point import Multiplier, inverse_sqrt, rescale, shift_right, times
 from lowp.tflite._indexing import first_true
-from lowp.tflite._node import CODES, Node, Translator, centred, fused_activation, scale_of
+from lowp.tflite._node import CODES, TfliteNode, Translator, centred, fused_activation, scale_of
 from lowp.tflite._windows import geometry, image_shape, window_of
 
 _MAX_POOL_OVERHANG = 256  # pixels past twice the image, beyond which a window only wastes time
@@ -28,12 +28,12 @@ def pool_window(x: Tensor, options: Any) -> Window:
     return window
 
 
-def _activate(node: Node, y: Tensor, options: Any) -> Tensor:
+def _activate(node: TfliteNode, y: Tensor, options: Any) -> Tensor:
     activation = fused_activation(options)
     return y if activation == "NONE" else clip(y, *node.code_range(activation))
 
 
-def _max_pool(node: Node) -> Tensor:
+def _max_pool(node: TfliteNode) -> Tensor:
     x, options = node.input(0, CODES), node.options("Pool2DOptions")
     window = pool_window(x, options)
     return _activate(node, build.pool("max", x, window.size, **geometry(window, x)), options)
@@ -55,7 +55,7 @@ def taps_inside(window: Window, x: Tensor) -> Tensor:
     return rows * constant(_taps_along(window, 1, width)[:, None], INT32)
 
 
-def _average_pool(node: Node) -> Tensor:
+def _average_pool(node: TfliteNode) -> Tensor:
     x, options = node.input(0, CODES), node.options("Pool2DOptions")
     window = pool_window(x, options)
     sums = build.pool("sum", x.cast(INT32), window.size, **geometry(window, x))
@@ -67,19 +67,19 @@ def _average_pool(node: Node) -> Tensor:
     return _activate(node, means.cast(x.dtype), options)
 
 
-def axes_of(node: Node) -> list[int]:
+def axes_of(node: TfliteNode) -> list[int]:
     return sorted({build.check_axis(axis, node.input(0).ndim) for axis in node.integers(1, "list of axes")})
 
 
-def finish(node: Node, y: Tensor) -> Tensor:
+def finish(node: TfliteNode, y: Tensor) -> Tensor:
     return y if node.options("ReducerOptions").KeepDims() else functions.without_axes(y, axes_of(node))
 
 
-def _extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
+def _extreme(kind: Literal["max", "min"], node: TfliteNode) -> Tensor:
     return finish(node, build.reduce(kind, node.input(0, NUMBERS), axes_of(node)))
 
 
-def _any_or_all(kind: Literal["max", "min"], node: Node) -> Tensor:
+def _any_or_all(kind: Literal["max", "min"], node: TfliteNode) -> Tensor:
     return finish(node, build.reduce(kind, node.input(0, [BOOL]).cast(UINT8), axes_of(node)).cast(BOOL))
 
 
@@ -88,7 +88,7 @@ def _divided(multiplier: Multiplier, count: int) -> Multiplier:
     return Multiplier((multiplier.fraction << shift) // count, multiplier.exponent - shift)
 
 
-def _sum_or_mean(node: Node) -> Tensor:
+def _sum_or_mean(node: TfliteNode) -> Tensor:
     x, axes = node.input(0, CODES if node.kind == "MEAN" else (*CODES, INT32, INT64)), axes_of(node)
     if x.dtype not in CODES:
         return finish(node, build.reduce("sum", x, axes))
@@ -98,20 +98,20 @@ def _sum_or_mean(node: Node) -> Tensor:
     return finish(node, node.to_codes(rescale(build.reduce("sum", centred(x), axes), multiplier)))
 
 
-def _product_of_sizes(node: Node) -> Tensor:
+def _product_of_sizes(node: TfliteNode) -> Tensor:
     """Converters use REDUCE_PROD on shapes, which are constants here."""
     node.input(0, (INT32, INT64))  # refuses other types
     sizes = node.constant(0, "input")
     return finish(node, constant(sizes.prod(tuple(axes_of(node)), sizes.dtype, keepdims=True)))
 
 
-def _arg_extreme(kind: Literal["max", "min"], node: Node) -> Tensor:
+def _arg_extreme(kind: Literal["max", "min"], node: TfliteNode) -> Tensor:
     x, (axis,) = node.input(0, NUMBERS), axes_of(node)
     places = first_true(apply("equal", x, build.reduce(kind, x, [axis])), axis)
     return functions.without_axes(places, [axis]).cast(node.dtype)
 
 
-def _l2_normalization(node: Node) -> Tensor:
+def _l2_normalization(node: TfliteNode) -> Tensor:
     steps = centred(node.input(0, (INT8, UINT8)))
     fraction, shift = inverse_sqrt(build.reduce("sum", steps * steps, [-1]))
     # The output's scale is 2**-7.

@@ -10,7 +10,7 @@ from lowp._graph import functions
 from lowp._graph.primitives import FLOAT32, INT8, INT32, INT64, UINT8
 from lowp._graph.tensor import Tensor
 from lowp.tflite._fixed_point import round_away, shift_right
-from lowp.tflite._node import CODES, Node, Translator
+from lowp.tflite._node import CODES, TfliteNode, Translator
 from lowp.tflite._windows import image_shape
 
 _MAX_SIDE = 2**16
@@ -41,7 +41,7 @@ class _Axis(NamedTuple):
         return values.reshape(-1, *[1] * (3 - self.number))
 
 
-def _axes(node: Node, options: Any) -> tuple[_Axis, _Axis]:
+def _axes(node: TfliteNode, options: Any) -> tuple[_Axis, _Axis]:
     (_, height, width, _), size = image_shape(node.input(0)), node.integers(1, "size")
     if len(size) != 2 or not all(1 <= side <= _MAX_SIDE for side in (height, width, *size)):
         raise ValueError(f"it resizes {[height, width]} to {size}, but each must be two sides of 1 to {_MAX_SIDE}")
@@ -49,7 +49,7 @@ def _axes(node: Node, options: Any) -> tuple[_Axis, _Axis]:
     return _Axis(1, height, size[0], *flags), _Axis(2, width, size[1], *flags)
 
 
-def _nearest(node: Node) -> Tensor:
+def _nearest(node: TfliteNode) -> Tensor:
     y = node.input(0)
     for axis in reversed(_axes(node, node.options("ResizeNearestNeighborOptions"))):
         y = axis.take(y, round_away(axis.scaled_centres) if axis.align_corners else np.floor(axis.scaled_centres))
@@ -83,11 +83,11 @@ def _blend_floats(x: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
     return sum(corners[1:], corners[0])
 
 
-def bilinear_floats(node: Node) -> Tensor:
+def bilinear_floats(node: TfliteNode) -> Tensor:
     return _blend_floats(node.input(0), *_axes(node, node.options("ResizeBilinearOptions")))
 
 
-def _bilinear(node: Node) -> Tensor:
+def _bilinear(node: TfliteNode) -> Tensor:
     x = node.input(0, CODES)
     rows, columns = _axes(node, node.options("ResizeBilinearOptions"))
     if x.dtype == UINT8:

@@ -20,14 +20,14 @@ from lowp.tflite._fixed_point import (
     shift_right,
     times,
 )
-from lowp.tflite._node import CODES, Node, Translator, scale_of
+from lowp.tflite._node import CODES, TfliteNode, Translator, scale_of
 from lowp.tflite._tables import interpolate, knots
 
 _EXP_STEP = 10 / 65535  # the 16-bit table of exp spans -10 to 0
 _UNDER_EVERY_CODE = -17 << 26  # a logarithm, in Q5
 
 
-def _softmax(node: Node) -> Tensor:
+def _softmax(node: TfliteNode) -> Tensor:
     x = node.input(0, CODES)
     beta = node.options("SoftmaxOptions").Beta()
     if not 0 < beta < np.inf:
@@ -53,7 +53,7 @@ def _exp_table(step: float) -> Tensor:
     return select(fits, exp_of_negative(exponents), 0)
 
 
-def _log_softmax(node: Node) -> Tensor:
+def _log_softmax(node: TfliteNode) -> Tensor:
     x = node.input(0, (INT8, UINT8))
     low, high = limits(x.dtype)
     if node.coding != Coding(1 / 16, high):

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp._graph.primitives import INT8
 from lowp._graph.tensor import Tensor, constant, placeholder
-from lowp.tflite._file import Declared, File, Operator
+from lowp.tflite._file import Declared, File, FileOperator
 from lowp.tflite._node import Unsupported
 
 MAX_ELEMENTS = 2**24
@@ -26,7 +26,7 @@ class State(NamedTuple):
     first: np.ndarray
 
 
-def resource_name(handle: Operator) -> str:
+def resource_name(handle: FileOperator) -> str:
     options = handle.options("VarHandleOptions")
     return f"{_RESOURCE}{options.Container() or b''!r} {options.SharedName() or b''!r}"
 

@@ -10,13 +10,13 @@ from lowp._graph.tensor import Tensor
 from lowp.tflite import _dynamic
 from lowp.tflite._fixed_point import Multiplier, rescale
 from lowp.tflite._floats import activate
-from lowp.tflite._node import Node, Translator, Unsupported, coding_of, scale_of
+from lowp.tflite._node import TfliteNode, Translator, Unsupported, coding_of, scale_of
 from lowp.tflite._products import in_fixed_point
 
 _FEATURE_WEIGHTS, _TIME_WEIGHTS, _BIAS, _STATE = 1, 2, 3, 4
 
 
-def _features(node: Node, x: Tensor, is_asymmetric: bool) -> Tensor:
+def _features(node: TfliteNode, x: Tensor, is_asymmetric: bool) -> Tensor:
     w = build.transpose(node.input(_FEATURE_WEIGHTS), (1, 0))
     if x.dtype == FLOAT32:
         return _dynamic.product(x, w, is_asymmetric=is_asymmetric)
@@ -24,7 +24,7 @@ def _features(node: Node, x: Tensor, is_asymmetric: bool) -> Tensor:
     return in_fixed_point(product, scale_of(x) * scale_of(w) / scale_of(state), coding=coding_of(state), dtype=INT16)
 
 
-def _svdf(node: Node) -> list[Tensor]:
+def _svdf(node: TfliteNode) -> list[Tensor]:
     x, options, stored = node.input(0, (INT8, FLOAT32)), node.options("SVDFOptions"), node.input(_STATE)
     if x.dtype == INT8 and stored.dtype != INT16:
         raise Unsupported(f"with {stored.dtype} state")

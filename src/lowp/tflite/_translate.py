@@ -11,8 +11,8 @@ import numpy as np
 from lowp._graph.primitives import INT32
 from lowp._graph.tensor import Source, Tensor, constant, labelled, placeholder
 from lowp.tflite import _translators
-from lowp.tflite._file import DAMAGE, Declared, File, Operator
-from lowp.tflite._node import Node, Unsupported
+from lowp.tflite._file import DAMAGE, Declared, File, FileOperator
+from lowp.tflite._node import TfliteNode, Unsupported
 from lowp.tflite._state import State, Variables, resource_name, state_name
 
 MAX_INNER_OPERATORS = 2**16  # in all the turns of all loops
@@ -22,7 +22,7 @@ _MAX_DEPTH = 8  # of graphs that call graphs
 class Translation(NamedTuple):
     tensors: dict[str, Tensor]  # all that have a value, by name
     states: dict[str, State]
-    unknown: dict[str, Operator]  # the tensors that depend on a custom operator, each with that operator
+    unknown: dict[str, FileOperator]  # the tensors that depend on a custom operator, each with that operator
 
 
 def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool = False) -> Translation:
@@ -46,9 +46,9 @@ def translate(file: File, shapes: Sequence[tuple[int, ...]], *, as_outline: bool
     return Translation(tensors, walk.variables.states, unknown)
 
 
-def after_custom_operators(file: File) -> dict[str, Operator]:
+def after_custom_operators(file: File) -> dict[str, FileOperator]:
     """A variable carries what it was given into the next run, so the search goes round until nothing is new."""
-    causes: dict[int, Operator] = {}
+    causes: dict[int, FileOperator] = {}
     has_grown = any(_is_unknown(operator) for operator in file.operators)
     while has_grown:
         known = len(causes)
@@ -60,11 +60,11 @@ def after_custom_operators(file: File) -> dict[str, Operator]:
     return {file.tensors[index].name: cause for index, cause in causes.items()}
 
 
-def _is_unknown(operator: Operator) -> bool:
+def _is_unknown(operator: FileOperator) -> bool:
     return operator.is_custom and operator.kind not in _translators.KINDS
 
 
-def _written_by(file: File, operator: Operator) -> list[int]:
+def _written_by(file: File, operator: FileOperator) -> list[int]:
     """Its outputs, and the variables that it is given."""
     inputs = [index for index in operator.inputs if index >= 0]
     return operator.outputs + [i for i in inputs if file.tensors[i].is_variable or file.tensors[i].type == "resource"]
@@ -80,7 +80,7 @@ class _Walk:
         self._initializers: set[int] = set()
         self._depth = self._inner_operators = 0
 
-    def through(self, graph: File, inputs: dict[str, Tensor], unknown: Mapping[str, Operator]) -> dict[str, Tensor]:
+    def through(self, graph: File, inputs: dict[str, Tensor], unknown: Mapping[str, FileOperator]) -> dict[str, Tensor]:
         tensors = {d.name: constant(d.value, coding=d.coding) for d in graph.tensors if d.value is not None} | inputs
         for declared in graph.tensors:
             if declared.is_variable and declared.name not in inputs and declared.name not in unknown:
@@ -105,7 +105,7 @@ class _Walk:
                 tensors.update(_stand_ins(outputs))
         return tensors
 
-    def _results(self, graph: File, operator: Operator, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _results(self, graph: File, operator: FileOperator, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         node = _checked_node(graph, operator, tensors)
         results = CONTROL[node.kind](self, node) if node.kind in CONTROL else _translators.results(node)
         states = [graph.tensors[operator.inputs[place]] for place in _translators.STATE_INPUTS.get(node.kind, ())]
@@ -133,7 +133,7 @@ class _Walk:
             self._depth -= 1
         return [tensors[graph.tensors[index].name] for index in graph.outputs]
 
-    def call_once(self, node: Node) -> list[Tensor]:
+    def call_once(self, node: TfliteNode) -> list[Tensor]:
         number = node.options("CallOnceOptions").InitSubgraphIndex()
         if number not in self._initializers:
             self._initializers.add(number)
@@ -144,7 +144,7 @@ class _Walk:
                 self.variables.is_initializing = False
         return []
 
-    def loop(self, node: Node) -> list[Tensor]:
+    def loop(self, node: TfliteNode) -> list[Tensor]:
         options, values = node.options("WhileOptions"), node.all_inputs()
         test, body = node.file.graph(options.CondSubgraphIndex()), node.file.graph(options.BodySubgraphIndex())
         while not self.missing:
@@ -156,23 +156,23 @@ class _Walk:
             values = self._call(body, values)
         return values
 
-    def handle(self, node: Node) -> list[Tensor]:
+    def handle(self, node: TfliteNode) -> list[Tensor]:
         self._handles.append(resource_name(node.operator))
         return [constant(len(self._handles) - 1, INT32)]
 
-    def read(self, node: Node) -> list[Tensor]:
+    def read(self, node: TfliteNode) -> list[Tensor]:
         return [self.variables.read(self._variable(node), node.outputs[0])]
 
-    def assign(self, node: Node) -> list[Tensor]:
+    def assign(self, node: TfliteNode) -> list[Tensor]:
         self.variables.assign(self._variable(node), node.input(1))
         return []
 
-    def _variable(self, node: Node) -> str:
+    def _variable(self, node: TfliteNode) -> str:
         (number,) = node.integers(0, "handle")
         return self._handles[number]
 
 
-CONTROL: dict[str, Callable[[_Walk, Node], list[Tensor]]] = {
+CONTROL: dict[str, Callable[[_Walk, TfliteNode], list[Tensor]]] = {
     "ASSIGN_VARIABLE": _Walk.assign,
     "CALL_ONCE": _Walk.call_once,
     "READ_VARIABLE": _Walk.read,
@@ -186,7 +186,7 @@ def _stand_ins(outputs: list[Declared]) -> dict[str, Tensor]:
     return {d.name: placeholder(d.name, d.shape, d.dtype, d.coding) for d in outputs if d.dtype is not None}
 
 
-def _checked_node(graph: File, operator: Operator, tensors: dict[str, Tensor]) -> Node:
+def _checked_node(graph: File, operator: FileOperator, tensors: dict[str, Tensor]) -> TfliteNode:
     if operator.kind not in _translators.KINDS and operator.kind not in CONTROL:
         raise Unsupported
     inputs = [None if index < 0 else graph.tensors[index] for index in operator.inputs]
@@ -201,4 +201,4 @@ def _checked_node(graph: File, operator: Operator, tensors: dict[str, Tensor]) -
     is_repeated = any(declared.name in tensors and 0 not in declared.shape for declared in outputs)
     if is_repeated or not (outputs or operator.kind in CONTROL):
         raise ValueError("it has no output, or one that has a value already")
-    return Node(graph, operator, [tensors[d.name] if d else None for d in inputs], outputs)
+    return TfliteNode(graph, operator, [tensors[d.name] if d else None for d in inputs], outputs)

@@ -20,7 +20,7 @@ from lowp.tflite import (
     _svdf,
 )
 from lowp.tflite._file import Declared, check_shape
-from lowp.tflite._node import CODES, Node, Unsupported
+from lowp.tflite._node import CODES, TfliteNode, Unsupported
 
 _MODULES = _activations, _arithmetic, _detection, _indexing, _lstm, _movement, _products, _reductions, _resize
 TRANSLATORS = {kind: each for module in (*_MODULES, _softmax, _svdf) for kind, each in module.TRANSLATORS.items()}
@@ -37,7 +37,7 @@ _COPIED_INPUTS = {
 }
 
 
-def results(node: Node) -> list[Tensor]:
+def results(node: TfliteNode) -> list[Tensor]:
     x = _data_input(node)
     if x is not None and x.dtype == FLOAT32 and node.kind in FLOAT_TRANSLATORS:
         translator = FLOAT_TRANSLATORS[node.kind]
@@ -51,11 +51,11 @@ def results(node: Node) -> list[Tensor]:
     return found if isinstance(found, list) else [found]
 
 
-def _data_input(node: Node) -> Tensor | None:
+def _data_input(node: TfliteNode) -> Tensor | None:
     return node.optional(2 if node.kind == "TRANSPOSE_CONV" else 0)
 
 
-def _check_one_type(node: Node) -> None:
+def _check_one_type(node: TfliteNode) -> None:
     """Few operators may give codes of another type than they take."""
     x = _data_input(node)
     if x is None or node.kind in ("CAST", "QUANTIZE", "SOFTMAX"):
@@ -64,7 +64,7 @@ def _check_one_type(node: Node) -> None:
         raise Unsupported(f"from {x.dtype} to {node.dtype}")
 
 
-def _check_one_coding(node: Node) -> None:
+def _check_one_coding(node: TfliteNode) -> None:
     if node.kind == "CONCATENATION" and node.dtype != INT8:  # uint8 is rescaled, and int16 is copied as it is
         return
     copied = [x for x in node.inputs[_COPIED_INPUTS.get(node.kind, slice(0))] if x is not None]

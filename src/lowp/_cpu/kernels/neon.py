@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lowp._cpu.isa.arm import NeonI8mm, multiply_add_halves
-from lowp._cpu.kernels.registers import RegisterTile, Step
+from lowp._cpu.kernels.registers import RegisterTile, StepOperands
 from lowp._cpu.llvm.ir import I8, I16, I32, I64, Function, Value, concatenate, interleave
 
 
@@ -24,7 +24,7 @@ class Widening(ByLane):
     def _load(self, place: Value, count: int) -> Value:
         return place.load(I8 * count).to(I16) if self.value_bytes == 1 else place.load(I16 * count)
 
-    def step(self, step: Step, sums: Sequence[Value]) -> list[Value]:
+    def step(self, step: StepOperands, sums: Sequence[Value]) -> list[Value]:
         values, (strip,) = self.depth_step // self.value_bytes, step.strips
         activations = [self._load(step.row(row), values) for row in range(step.rows)]
         for k in range(values):
@@ -53,7 +53,7 @@ class DotByLane(ByLane):
     strip_columns = 8
     depth_group, depth_step = 4, 8
 
-    def step(self, step: Step, sums: Sequence[Value]) -> list[Value]:
+    def step(self, step: StepOperands, sums: Sequence[Value]) -> list[Value]:
         activations = [step.row(row).load(I8 * self.depth_step).view(I32) for row in range(step.rows)]
         for quad in range(self.depth_step // self.depth_group):
             lanes = [row.shuffle([quad] * self.lanes).view(I8) for row in activations]
@@ -113,7 +113,7 @@ class TwoByTwo(DotByLane):
         row_pairs = zip(rows[::2], rows[1::2], strict=True)
         return [total for pair in row_pairs for x, y in zip(*pair, strict=True) for total in _zip_halves(x, y)]
 
-    def step(self, step: Step, sums: Sequence[Value]) -> list[Value]:
+    def step(self, step: StepOperands, sums: Sequence[Value]) -> list[Value]:
         activations = [step.row(row).load(I8 * self.isa.vector_bytes) for row in range(0, step.rows, self.row_group)]
         return self.multiply_group(self.isa.multiply_matrices, sums, activations, step.strips)
 

@@ -20,7 +20,7 @@ class _Axis(Axis):
     out: Integer
 
 
-class Append(Record):
+class AppendJob(Record):
     grid: Grid
     past: Matrix
     new: Pointer
@@ -34,7 +34,7 @@ class Append(Record):
 
 
 class AppendTask(Task):
-    job: Append
+    job: AppendJob
 
 
 def appender(module: Module, isa: Isa) -> None:
@@ -72,7 +72,7 @@ def lower(isa: Isa, machine: Machine, past: Array, new: Array, counts: Array, ou
     ]
     cycles = out.layout.nbytes // _BYTES_PER_CYCLE
     blocks = Blocks(batch * heads, 1, 1, 1, 1, cycles, threads_for(cycles, machine.threads))
-    job = Append(
+    job = AppendJob(
         grid=blocks.grid(_Axis, axes),
         past=Matrix(data=past.start, row_stride=past.layout.strides[2], column_stride=F32.size, copy=Code(copier, isa)),
         new=new.start,

@@ -10,14 +10,14 @@ from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
 from lowp._cpu.sizes import parts
 
 
-class Count(Record):
+class CountJob(Record):
     start: Integer
     length: Integer
     out: Pointer
 
 
 class CountTask(Task):
-    job: Count
+    job: CountJob
 
 
 def counter(module: Module, isa: Isa) -> None:
@@ -29,5 +29,5 @@ def counter(module: Module, isa: Isa) -> None:
 
 def lower(isa: Isa, start: int, machine: Machine, out: Array) -> list[Dispatch]:
     (length,) = out.layout.shape
-    job = Count(start=start, length=length, out=out.start)
+    job = CountJob(start=start, length=length, out=out.start)
     return [Dispatch(Code(counter, isa), CountTask, job, parts(length, CYCLES_PER_TASK), threads=1, cycles=length)]

@@ -43,7 +43,7 @@ class _Axis(Axis):
     out: Integer
 
 
-class Tiles(Record):
+class DirectTiles(Record):
     band: Pointer
     places: Pointer  # int32, like the next
     step_offsets: Pointer
@@ -54,7 +54,7 @@ class Tiles(Record):
 
 
 class DirectPanel(Signature):
-    tiles: Tiles
+    tiles: DirectTiles
     worker: Worker
     panel: Pointer
     out: Pointer
@@ -78,7 +78,7 @@ class Direct(Record):
     weights: Pointer
     group_stride: Integer
     strip_stride: Integer
-    tiles: Tiles
+    tiles: DirectTiles
     full_panel: DirectPanel
     last_panel: DirectPanel
 
@@ -297,7 +297,7 @@ def lower(
     def panel(columns: int) -> Code:
         return Code(direct_panel, micro, (epilogue.stage.kind, epilogue.wide, parts(columns, micro.strip_columns)))
 
-    tiles = Tiles(
+    tiles = DirectTiles(
         band=Scratch(form.band_bytes(blocks.rows // block_width, block_width) + micro.isa.vector_bytes),
         places=Scratch(I32.size * (blocks.rows + tall)),
         step_offsets=Scratch(I32.size * form.depth // micro.depth_step),

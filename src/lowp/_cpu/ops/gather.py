@@ -28,7 +28,7 @@ class _Axis(Axis):
     out: Integer
 
 
-class Gather(Record):
+class GatherJob(Record):
     grid: Grid  # of runs
     down: _Axis
     across: _Axis
@@ -41,7 +41,7 @@ class Gather(Record):
 
 
 class GatherTask(Task):
-    job: Gather
+    job: GatherJob
 
 
 class _Line:
@@ -79,7 +79,7 @@ def _look_up(line: _Line, columns: Value, index_bytes: int, element: Type) -> No
                 (out + column * element.size).store((line.data + index * element.size).load(element))
 
 
-def _copy_runs(job: Gather, line: _Line, pace: Pace, columns: Value, width: int, is_widest: bool) -> None:
+def _copy_runs(job: GatherJob, line: _Line, pace: Pace, columns: Value, width: int, is_widest: bool) -> None:
     """Runs of `width` bytes or more. The last move overlaps the one before."""
     code, last, piece = columns.code, job.run_bytes - width, I8 * width
     with code.loop(0, columns) as column:
@@ -152,7 +152,7 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
     cycles = matrices * m * n * run_cycles
     runs_per_line = larger(CACHE_LINE // larger(run_bytes, 1), 1)
     blocks = split(cycles, machine.threads, matrices, Cut(m), Cut(n, unit=runs_per_line))
-    job = Gather(
+    job = GatherJob(
         grid=blocks.grid(_Axis, batch),
         down=_Axis(**down),
         across=_Axis(**{**path.row_strides, "length": n}),

@@ -37,7 +37,7 @@ class _Axis(Axis):
     out: Integer
 
 
-class MatMul(Record):
+class MatMulJob(Record):
     grid: Grid
     a: Pointer
     a_row_stride: Integer
@@ -53,7 +53,7 @@ class MatMul(Record):
 
 
 class MatMulTask(Task):
-    job: MatMul
+    job: MatMulJob
 
 
 class _Multiply(Signature):
@@ -188,7 +188,7 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
     rows = blocks.rows
     row_bytes = F32.size * smaller(round_up(n, isa.lanes), panel_columns)
     depth = even_part(k, _PANEL_BYTES // row_bytes)
-    job = MatMul(
+    job = MatMulJob(
         grid=blocks.grid(_Axis, path.axes),
         a=a.start,
         a_row_stride=path.row_strides["a"],

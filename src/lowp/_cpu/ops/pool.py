@@ -46,7 +46,7 @@ class _Pixels(Record):
         return cls(data=images.start, line_stride=line, pixel_stride=pixel, channel_stride=channel)
 
 
-class Pool(Record):
+class PoolJob(Record):
     grid: Grid  # a row is an output pixel, and a column is a channel
     x: _Pixels
     out: _Pixels
@@ -56,7 +56,7 @@ class Pool(Record):
 
 
 class PoolTask(Task):
-    job: Pool
+    job: PoolJob
 
 
 class _Taps(NamedTuple):
@@ -110,7 +110,7 @@ def _pool_vectors(
         (out + index * vector.size).store(result.get())
 
 
-def _pool_block(pooling: Pooling, job: Pool, at: Position, pace: Pace, lanes: int, vectors: int) -> None:
+def _pool_block(pooling: Pooling, job: PoolJob, at: Position, pace: Pace, lanes: int, vectors: int) -> None:
     """A last ragged vector overlaps the one before."""
     code, width, end = at.row.code, job.across.outputs, at.row + at.rows
     images = job.x.data + at.offsets["x"] + at.column * job.x.channel_stride
@@ -159,7 +159,7 @@ def lower(
     cycles = images * pixels * (vectors * taps + _CYCLES_PER_PIXEL)
     blocks = split(cycles, machine.threads, images, Cut(pixels), Cut(channels, unit=CACHE_LINE))
     batch = [] if is_one(images) else [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}]
-    job = Pool(
+    job = PoolJob(
         grid=blocks.grid(_Axis, batch),
         x=_Pixels.of(x),
         out=_Pixels.of(out),

@@ -23,7 +23,7 @@ class _Axis(Axis):
     out: Integer
 
 
-class Sums(Record):
+class SumsJob(Record):
     grid: Grid
     a: Matrix
     k: Integer
@@ -39,10 +39,10 @@ class Sums(Record):
 
 
 class SumsTask(Task):
-    job: Sums
+    job: SumsJob
 
 
-def _add_across(isa: Isa, job: Sums, corner: Value, rows: Value, depth: Value) -> None:
+def _add_across(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
     code, a, copied = corner.code, job.a, Runs(job.copied, job.copied_stride)
     a.copy.runs(copied, Runs(corner, a.column_stride), count=depth, length=rows, flip=job.shift & 0x80)
     with code.loop(0, rows, isa.lanes) as row:
@@ -53,7 +53,7 @@ def _add_across(isa: Isa, job: Sums, corner: Value, rows: Value, depth: Value) -
         totals.store(totals.load(I64 * isa.lanes) + sums.to(I64))
 
 
-def _add_along(isa: Isa, job: Sums, corner: Value, rows: Value, depth: Value) -> None:
+def _add_along(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
     a, copied, flip = job.a, Runs(job.copied, job.copied_stride), job.shift & 0x80
     a.copy.runs(copied, Runs(corner, a.row_stride), count=rows, length=depth, spacing=a.column_stride, flip=flip)
     with corner.code.loop(0, rows) as row:
@@ -91,7 +91,7 @@ def lower(isa: Isa, machine: Machine, a: Array, out: Array) -> Dispatch:
     rows = blocks.rows
     if across:
         depth, stride = _COPIED_BYTES // rows, row_stride(rows)
-    job = Sums(
+    job = SumsJob(
         grid=blocks.grid(_Axis, path.axes),
         a=matrix(isa, a.start, path.row_strides["a"], a.layout.column_stride),
         k=k,

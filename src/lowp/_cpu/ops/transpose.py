@@ -21,7 +21,7 @@ class _Axis(Axis):
     target: Integer
 
 
-class Transpose(Record):
+class TransposeJob(Record):
     grid: Grid
     source: Pointer
     source_stride: Integer  # from row to row
@@ -30,7 +30,7 @@ class Transpose(Record):
 
 
 class TransposeTask(Task):
-    job: Transpose
+    job: TransposeJob
 
 
 def transposer(module: Module, isa: Isa, element_bytes: int) -> None:
@@ -77,7 +77,7 @@ def lower(
     cycles = matrices * m * n * element_bytes // 4  # a guess
     cuts = Cut(m, unit=CACHE_LINE), Cut(n, unit=CACHE_LINE)
     blocks = split(cycles, machine.threads, matrices, *cuts, by_columns=True)
-    job = Transpose(
+    job = TransposeJob(
         grid=blocks.grid(_Axis, [dict(zip(_Axis.fields, axis, strict=True)) for axis in batch]),
         source=starts[0],
         source_stride=source_stride,

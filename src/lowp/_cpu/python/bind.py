@@ -111,13 +111,13 @@ def bind(program: Program, team: threads.Team | None = None) -> Call:
     expected = [
         word for at, given in enumerate(arguments) for word in _expected(given, program.rows if at < 2 else None)
     ]
-    interface = entry.Interface(
+    interface = entry.CallRecord(
         arguments=len(arguments),
         settings=settings,
         may_allocate=result.dtype.isnative and result == Layout.contiguous(result.shape, result.dtype),
         has_rows=program.rows is not None,
         own_workspace=0 if workspace is None else workspace.ctypes.data,
-        executable_at=entry.Interface.size + WORD * len(expected),
+        executable_at=entry.CallRecord.size + WORD * len(expected),
         overflow_message=id(program.overflow_message) if program.overflow_message else 0,
         result_dtype=id(result.dtype),
         overflow_error=id(OverflowError),

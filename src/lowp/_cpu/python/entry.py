@@ -1,7 +1,7 @@
 """The door from Python: a CPython builtin that checks its arguments against those planned for, then runs a program.
 
 `call(out, *inputs)` gives the result, allocating it if `out` is None. It gives None, having done nothing, if an
-argument is not as planned or `out` is not safe to write. Its `self` is a tuple that begins with an `Interface`'s bytes.
+argument is not as planned or `out` is not safe to write. Its `self` is a tuple that starts with a `CallRecord`'s bytes.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
 from lowp._cpu.program import BAD_INDEX, OVERFLOWED
 from lowp._cpu.python import objects
 from lowp._cpu.python.native import Borrowed, Call, NumpyArray, integer, new_array, type_of
-from lowp._cpu.runtime.records import ARENA_SLOT, RESULT_SLOT, ROWS_SLOT, Executable, Pool
+from lowp._cpu.runtime.records import ARENA_SLOT, RESULT_SLOT, ROWS_SLOT, Executable, ThreadPool
 
 ARRAY, ROWS, TRUSTED, NUMBER = range(4)  # what an argument is expected to be
 
@@ -28,7 +28,7 @@ class Expected(Record):
     high: Integer
 
 
-class Interface(Record):
+class CallRecord(Record):
     """An `Expected` for the result and for each input follows it."""
 
     arguments: Integer
@@ -57,7 +57,7 @@ class Span(Record, mutable=True):
 
 
 class Matches(Signature, returns=BOOL):
-    interface: Interface
+    interface: CallRecord
     expected: Expected
     argument: Pointer
     model: Pointer  # the first input, whose leading axes a result of rows must share
@@ -127,10 +127,10 @@ class _Entry:
     def __init__(self, function: Call) -> None:
         self.code = function.code
         self._objects, self._count = function.objects, function.count
-        self.interface = Interface.at(function.record())
+        self.interface = CallRecord.at(function.record())
         self.executable = Executable.at(self.interface.pointer + self.interface.executable_at)
-        self.pool, self.out = Pool.at(self.executable.pool), function.objects.load(PTR)
-        self._expected_result = Expected.at(self.interface.pointer + Interface.size)
+        self.pool, self.out = ThreadPool.at(self.executable.pool), function.objects.load(PTR)
+        self._expected_result = Expected.at(self.interface.pointer + CallRecord.size)
 
     def _argument(self, index: Value | int) -> Value:
         return (self._objects + WORD * index).load(PTR)

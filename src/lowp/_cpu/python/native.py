@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp._cpu.llvm.ir import I8, I32, I64, PTR, Function, Value
 from lowp._cpu.llvm.records import WORD, Integer, Pointer, Signature
 from lowp._cpu.python import objects
-from lowp._cpu.runtime.records import Executable, Pool, Run
+from lowp._cpu.runtime.records import Executable, Run, ThreadPool
 
 PYTHON_FUNCTIONS = [
     "Py_DecRef",
@@ -99,7 +99,7 @@ class Borrowed:
 
     def __init__(self, code: Function, executable: Executable, own: Value) -> None:
         self._code, self._executable, self._own = code, executable, own
-        self._spare = Pool.at(executable.pool).address("spare_workspace")
+        self._spare = ThreadPool.at(executable.pool).address("spare_workspace")
         memory, size = code.variable(self._spare.atomic("xchg", code.value(0, PTR))), executable.workspace_bytes
         capacity = code.variable(size)
         with code.when(memory != 0), code.when(memory.load(I64) < size):
@@ -122,7 +122,7 @@ class Borrowed:
         """Once the table of late values is filled."""
         run = Run.at(self._code.stack(Run.size))
         run.set(executable=self._executable.pointer, workspace=self.workspace)
-        Pool.at(self._executable.pool).execute(run=run.pointer)
+        ThreadPool.at(self._executable.pool).execute(run=run.pointer)
         return run
 
     def give_back(self) -> None:

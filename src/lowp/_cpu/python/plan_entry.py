@@ -17,7 +17,7 @@ from lowp._cpu.llvm.records import WORD, Integer, Pointer, Record, Signature
 from lowp._cpu.python import objects
 from lowp._cpu.python.native import Borrowed, Call, NumpyArray, integer, new_array, type_of
 from lowp._cpu.runtime.formulas import Evaluate, define_evaluate
-from lowp._cpu.runtime.records import ARENA_SLOT, RESULT_SLOT, Executable, Pool, Run
+from lowp._cpu.runtime.records import ARENA_SLOT, RESULT_SLOT, Executable, Run, ThreadPool
 from lowp._spec.symbols import LARGEST_SYMBOL
 
 READ = -1  # the length of an input's axis that is the next reading
@@ -217,7 +217,9 @@ def plan_entry(module: Module, isa: Isa) -> None:
     function = Call.define(module)
     code, door = function.code, Door.at(function.record())
     result, memory = code.variable(door.none), code.variable(door.blank)
-    with code.when((function.count == door.inputs + door.numbers) & (door.settings == Pool.at(door.pool).settings)):
+    with code.when(
+        (function.count == door.inputs + door.numbers) & (door.settings == ThreadPool.at(door.pool).settings)
+    ):
         with code.when(door.kept != 0):
             memory.set(door.kept)
             with code.when(~Sizing.at(door.kept).address("busy").atomic_replace(0, 1)):  # another call has it

@@ -33,10 +33,10 @@ from lowp._cpu.runtime.records import (
     Launch,
     Offer,
     Patch,
-    Pool,
     Queue,
     Run,
     Seat,
+    ThreadPool,
 )
 
 _EPOCH = 1 << 16  # an epoch's unit in its word, which leaves room below for a count of threads
@@ -64,7 +64,7 @@ class Serve(Signature):
 
 
 class Hire(Signature, returns=I64):
-    pool: Pool
+    pool: ThreadPool
     wanted: Integer
 
 
@@ -77,23 +77,23 @@ def _seat(run: Run, seat: Operand) -> Seat:
     return Seat.at(_own_memory(run, seat) + Queue.size)
 
 
-def _pool(run: Run) -> Pool:
-    return Pool.at(Executable.at(run.executable).pool)
+def _pool(run: Run) -> ThreadPool:
+    return ThreadPool.at(Executable.at(run.executable).pool)
 
 
-def _offer(pool: Pool) -> Offer:
+def _offer(pool: ThreadPool) -> Offer:
     return Offer.at(pool.pointer + OFFER_AT)
 
 
-def _attendance(pool: Pool) -> Value:
+def _attendance(pool: ThreadPool) -> Value:
     return Attendance.at(pool.pointer + ATTENDANCE_AT).address("closed")
 
 
-def _queue(pool: Pool, seat: Operand) -> Queue:
+def _queue(pool: ThreadPool, seat: Operand) -> Queue:
     return Queue.at(pool.pointer + QUEUES_AT + QUEUE_STRIDE * seat)
 
 
-def _berth(pool: Pool, seat: Operand) -> Berth:
+def _berth(pool: ThreadPool, seat: Operand) -> Berth:
     return Berth.at(_queue(pool, seat).pointer + Queue.size)
 
 
@@ -215,7 +215,7 @@ class _PoolCode:
         """A worker thread's whole life. It has no Python state, so it never needs the GIL."""
         function = Serve.define(self._module, "serve")
         code, berth = function.code, function.berth
-        pool, seat = Pool.at(berth.pool), berth.seat
+        pool, seat = ThreadPool.at(berth.pool), berth.seat
         opened, seen, turns = _offer(pool).address("opened"), code.variable(0), code.variable(0)
         with code.when(pool.set_affinity != 0):
             code.call(pool.set_affinity, I32, code.value(0, I32), pool.cpu_mask_bytes, pool.cpu_mask)
@@ -243,7 +243,7 @@ class _PoolCode:
                         code.call("PyThread_acquire_lock", I32, berth.alarm, code.value(1, I32))
         return function
 
-    def _attend(self, code: Function, pool: Pool, seat: Value, offer: Value) -> None:
+    def _attend(self, code: Function, pool: ThreadPool, seat: Value, offer: Value) -> None:
         """A worker's part in one dispatch. It wakes others even if it is late, to be ready for the next."""
         with code.loop(2 * seat, (2 * seat + 2).min(offer % _EPOCH)) as other:
             _wake(code, _berth(pool, other))
@@ -306,7 +306,7 @@ class _PoolCode:
         self._close(code, run, pool)
         return function
 
-    def _open(self, code: Function, run: Run, pool: Pool) -> None:
+    def _open(self, code: Function, run: Run, pool: ThreadPool) -> None:
         with code.when(pool.tickets > MOST_TICKETS):
             pool.set(tickets=0)
             with code.loop(0, pool.started + 1) as seat:
@@ -318,7 +318,7 @@ class _PoolCode:
         offer.address("opened").atomic("xchg", (offer.opened & -_EPOCH) + _EPOCH + run.threads)
         _wake(code, _berth(pool, 1))
 
-    def _close(self, code: Function, run: Run, pool: Pool) -> None:
+    def _close(self, code: Function, run: Run, pool: ThreadPool) -> None:
         """In a child that a signal handler forked, no worker is left to wait for, and the pool has begun again."""
         with code.when(pool.forks == run.forks):
             _attendance(pool).atomic("add", _EPOCH)

@@ -17,7 +17,7 @@ class Execute(Signature):
     run: Pointer
 
 
-class Pool(Record, mutable=True, padded_to=_APART):
+class ThreadPool(Record, mutable=True, padded_to=_APART):
     """One for the process."""
 
     execute: Execute
@@ -58,8 +58,8 @@ class Berth(Record, mutable=True, padded_to=_APART):
     pool: Pointer
 
 
-# What follows the `Pool`. Each seat has a `Queue` and then a `Berth`.
-OFFER_AT = Pool.size
+# What follows the `ThreadPool`. Each seat has a `Queue` and then a `Berth`.
+OFFER_AT = ThreadPool.size
 ATTENDANCE_AT = OFFER_AT + Offer.size
 QUEUES_AT = ATTENDANCE_AT + Attendance.size
 QUEUE_STRIDE = Queue.size + Berth.size

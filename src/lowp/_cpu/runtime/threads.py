@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lowp._cpu import host
 from lowp._cpu.program import Machine
-from lowp._cpu.runtime.records import OFFER_AT, QUEUE_STRIDE, QUEUES_AT, Pool
+from lowp._cpu.runtime.records import OFFER_AT, QUEUE_STRIDE, QUEUES_AT, ThreadPool
 from lowp._cpu.sizes import round_up
 from lowp._spec.checks import check_integer
 
@@ -26,7 +26,7 @@ class Team(NamedTuple):
 def immortal(data: bytes) -> int:
     """The address of a copy of `data` that is never freed, since workers outlive the interpreter."""
     malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
-    address = round_up(malloc(len(data) + Pool.size), Pool.size)
+    address = round_up(malloc(len(data) + ThreadPool.size), ThreadPool.size)
     ctypes.memmove(address, data, len(data))
     return address
 
@@ -35,7 +35,7 @@ POOL = immortal(bytes(QUEUES_AT + MAX_THREADS * QUEUE_STRIDE))
 
 
 def _field(name: str) -> ctypes.c_int64:
-    return ctypes.c_int64.from_address(POOL + Pool.offset(name))
+    return ctypes.c_int64.from_address(POOL + ThreadPool.offset(name))
 
 
 _busy, _started, _forks, settings = map(_field, ("busy", "started", "forks", "settings"))

@@ -49,7 +49,9 @@ class DepthwiseFilters:
     def nbytes(self) -> int:
         return self._weights.nbytes + self._epilogue.nbytes
 
-    def _ring(self, window: Window, blocks: plan.Plan, bundle: int, widens: bool, overrun: int) -> driver.Ring:
+    def _ring(
+        self, window: Window, blocks: plan.DepthwiseBlocks, bundle: int, widens: bool, overrun: int
+    ) -> driver.Ring:
         isa, (phases, extra), channels = self._isa, plan.phases(window), blocks.channels
         phase_stride = (blocks.pixels + extra) * channels
         # Widening writes up to a vector past a line's end, which must not reach the next line.

@@ -18,7 +18,7 @@ _LEAST_FILL = 7 / 8  # of a bundle's vectors
 _STEPS_PER_STAGE, _CYCLES_PER_LINE = 4, 100  # rough costs
 
 
-class Plan(NamedTuple):
+class DepthwiseBlocks(NamedTuple):
     """Each task does a block of `lines` by `pixels` by `channels`."""
 
     lines: int
@@ -51,7 +51,7 @@ def ring_fits(isa: Isa, window: Window, channels: int) -> bool:
     return _most_channels(window) >= max(channels if bundle_pixels(isa, channels) > 1 else 0, isa.vector_bytes)
 
 
-def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threads: int) -> Plan:
+def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threads: int) -> DepthwiseBlocks:
     images, out_height, out_width, n = out_shape
     bundle, ring_lines, (phase_count, extra) = bundle_pixels(isa, n), window.extent(0, 1), phases(window)
     channels = n if bundle > 1 else min(even_part(n, min(_most_channels(window), _MOST_CHANNELS), isa.vector_bytes), n)
@@ -72,4 +72,4 @@ def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threa
     # Threads split the lines, as the layers before and after will, unless they would share too many.
     cuts = Cut(out_height, least=ring_lines), Cut(columns, most=1)
     blocks = split(cycles, threads, images, *cuts, by_columns=out_height < 2 * ring_lines)
-    return Plan(blocks.rows, pixels, channels, blocks.tasks, blocks.threads, cycles)
+    return DepthwiseBlocks(blocks.rows, pixels, channels, blocks.tasks, blocks.threads, cycles)

@@ -57,7 +57,7 @@ class Patches(Record):
         )
 
 
-class Panels(Record):
+class WinogradPanels(Record):
     patches: Patches
     depth: Integer  # of a slice, in bytes
     weights_stride: Integer  # from position to position
@@ -72,14 +72,14 @@ class Panels(Record):
 
 
 class WinogradMultiply(Signature):
-    job: Panels
+    job: WinogradPanels
     panel: Pointer
     next_panel: Pointer  # to prefetch
     patches: Integer
 
 
 class WinogradOutput(Signature):
-    job: Panels
+    job: WinogradPanels
     worker: Worker
     first_patch: Integer
     patches: Integer
@@ -87,7 +87,7 @@ class WinogradOutput(Signature):
     columns: Integer
 
 
-class PanelCode(Record):
+class PanelFunctions(Record):
     multiply: WinogradMultiply
     output: WinogradOutput
 
@@ -97,9 +97,9 @@ class Winograd(Record):
     held: Held
     weights: Pointer
     strip_stride: Integer
-    panels: Panels
-    full: PanelCode
-    last: PanelCode
+    panels: WinogradPanels
+    full: PanelFunctions
+    last: PanelFunctions
 
 
 class WinogradTask(Task):
@@ -157,7 +157,7 @@ def winograd_driver(module: Module, micro: RegisterTile) -> None:
 
     with code.loop(at.column, at.column + at.columns, micro.tile_columns) as column:
         after = column + micro.tile_columns
-        functions = PanelCode.at((after >= job.grid.n).select(job.last.pointer, job.full.pointer))
+        functions = PanelFunctions.at((after >= job.grid.n).select(job.last.pointer, job.full.pointer))
         next_panel = panel_at((after < at.column + at.columns).select(after, at.column))
         functions.multiply(job=job.panels, panel=panel_at(column), next_panel=next_panel, patches=at.rows)
         extent = {"patches": at.rows, "column": column, "columns": (job.grid.n - column).min(micro.tile_columns)}

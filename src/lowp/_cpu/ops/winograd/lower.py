@@ -162,7 +162,7 @@ def lower(
         inputs_stride=inputs_stride,
         position_stride=position_stride,
     )
-    panels = driver.Panels(
+    panels = driver.WinogradPanels(
         patches=patches,
         depth=form.depth,
         weights_stride=weights.shape.group_stride,
@@ -176,10 +176,10 @@ def lower(
         spare=Scratch(OUTPUT_SIDE * widest * kind.result_bytes),
     )
 
-    def panel_code(columns: int) -> driver.PanelCode:
+    def panel_code(columns: int) -> driver.PanelFunctions:
         strips = parts(columns, micro.strip_columns)
         output = Code(driver.winograd_output, isa, (kind, epilogue.wide, strips * micro.strip_columns // isa.lanes))
-        return driver.PanelCode(multiply=Code(driver.winograd_multiply, micro, (strips,)), output=output)
+        return driver.PanelFunctions(multiply=Code(driver.winograd_multiply, micro, (strips,)), output=output)
 
     job = driver.Winograd(
         grid=blocks.grid(Axis, []),
