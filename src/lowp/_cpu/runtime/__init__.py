@@ -1,4 +1,4 @@
-"""Running a program: its memory, the loop over its dispatches, and the threads that share each one."""
+"""Running a program: linking it, the loop over its dispatches, and the threads that share each one."""
 
 from lowp._cpu import memory
 
