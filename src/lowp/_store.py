@@ -15,7 +15,7 @@ _arrays: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 
 
 def digest(*parts: object) -> str:
-    """Of arrays' values, bytes, and the `repr` of anything else."""
+    """A hash of the values of arrays, of bytes, and of the `repr` of anything else."""
     hashed = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray) and not part.dtype.hasobject:

@@ -47,7 +47,7 @@ class BlockCase(NamedTuple):
         return lowp.BlockWeights(self.codes.T.astype(np.int16) - self.zero_point, self.scale.T, block_size=RUN)
 
     def packed(self) -> np.ndarray:
-        """With neighbours in one byte, the first lowest."""
+        """The codes as bytes. Two 4-bit neighbours share one, with the first in its low half."""
         return self.codes if self.bits == 8 else self.codes[:, 1::2] * np.uint8(16) + self.codes[:, ::2]
 
 
@@ -123,7 +123,7 @@ def _on_xnnpack(layer: BlockCase, threads: int) -> Contender:
 
 
 def _on_torch(layer: BlockCase, threads: int) -> Contender:
-    """In bfloat16, the only dtype for which its kernel uses vectors."""
+    """Runs in bfloat16, the only dtype for which torch's kernel uses vectors."""
     import torch
 
     torch.set_num_threads(threads)

@@ -40,7 +40,7 @@ def _summing_in_float32(torch: Any) -> Iterator[None]:
 
 
 def _cublas_seconds(torch: Any, m: int, k: int, n: int, dtype: str) -> float:
-    """With the faster layout of B, as a layer has."""
+    """Times cuBLAS with whichever layout of B is faster, since a prepared layer can choose too."""
     from lowp.gpu._timing import best_seconds, operands
 
     (a, b), product = operands(m, k, n, dtype), torch.matmul

@@ -133,7 +133,7 @@ def value_limits(dtype: np.dtype) -> tuple[int, int]:
 
 
 def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
-    """Of a table, which has two axes, or of a run of words, which has one."""
+    """Gives the wanted shape to a table, which has two axes, or to a run of words, which has one."""
     fix = f"; give its shape with {wanted.shape_flag}" if wanted.shape_flag else ""
     if wanted.shape is None:
         if not wanted.shape_flag:  # a flag's values, which may run along a row or down a column
@@ -186,7 +186,7 @@ def _reshaped(array: np.ndarray, wanted: Wanted) -> np.ndarray:
 
 
 def _fitted(array: np.ndarray, wanted: Wanted) -> np.ndarray:
-    """Integers as a wanted dtype. Whoever uses any other array judges it."""
+    """Converts integers to a wanted dtype. Any other array is left for its user to check."""
     dtypes = [dtype for dtype in wanted.dtypes if dtype.kind in "biuf"]
     if array.dtype.kind not in "iu" or not dtypes or array.dtype in dtypes:
         return array

@@ -54,7 +54,7 @@ def _quantized(port: Port, reals: np.ndarray) -> np.ndarray:
 
 
 def _of_floats(port: Port, x: np.ndarray, are_reals: bool) -> np.ndarray:
-    """As the port's dtype."""
+    """Converts floats to the port's dtype."""
     name, dtype = f"input {port.name!r}", port.dtype
     if dtype is None or dtype.kind not in "biuf":
         return x

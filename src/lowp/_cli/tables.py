@@ -123,7 +123,7 @@ def _fix(cell: str, is_first_line: bool) -> str:
 def _body(
     lines: dict[int, str], separator: str, width: int, index: int, bounds: Bounds | None, takes_nan: bool
 ) -> np.ndarray:
-    """Without the first `index` columns, which may hold anything."""
+    """The table's numbers. The first `index` columns are left out, and may hold anything."""
     convert: Callable[[str], float] = partial(_integer, bounds) if bounds else _real if takes_nan else _known_real
     wanted = f"an integer from {bounds[0]} to {bounds[1]}" if bounds else "a number, such as -1.5"
     dtype = np.float64 if bounds is None else np.int64 if bounds[0] < 0 else np.uint64

@@ -32,7 +32,7 @@ class PreparedBlocks:
         return panels.unpack(), panels.bias[: panels.shape[1]].copy() if panels.has_bias else None
 
     def run(self, x: np.ndarray, team: Team | None = None) -> np.ndarray:
-        """For floats (..., K)."""
+        """Multiplies floats of shape (..., K) by the weights."""
         x, result = native(x), Layout.contiguous((*x.shape[:-1], self.panels.shape[1]), _FLOAT32)
         if not (x.size and result.nbytes):
             return np.full(result.shape, self.panels.bias[: result.shape[-1]])

@@ -30,7 +30,7 @@ class DynamicConvolution(IntegerProduct):
     def lower_windows(
         self, machine: Machine, x: Array, zero_point: Array, factor: Array | None = None, *, out: Array
     ) -> list[Dispatch]:
-        """Of NHWC images, into ones whose pixels are evenly spaced."""
+        """Convolves NHWC images. The pixels of `out` must be evenly spaced."""
         window, (_, height, width, channels) = self._window, x.layout.shape
         if not out.layout.nbytes or (window.size == window.stride == (1, 1) and not window.pads(height, width)):
             return self.lower(machine, x, None, zero_point, factor, out=out)

@@ -24,7 +24,7 @@ _PACKINGS = CallsByTag()
 
 
 def pack(micro: Microkernel, matrices: np.ndarray) -> PackedWeights:
-    """From (groups, K, N)."""
+    """Packs matrices of shape (groups, K, N) for this microkernel."""
     shape = PackedShape(micro, *matrices.shape)
     if micro.is_exported:
         return PackedWeights(shape, pack_in_numpy(shape, matrices), matrices.dtype)

@@ -36,7 +36,7 @@ def _wrong_shape(observed: np.ndarray, shape: tuple[int, ...]) -> ValueError:
 
 
 def _checked(observed: np.ndarray, layer: Any, x: np.ndarray) -> tuple[LayerTerms, tuple[int, ...]]:
-    """With the shape of `layer(x)`."""
+    """Checks the arguments, and gives the layer's terms and the shape of `layer(x)`."""
     if isinstance(layer, Layer):
         check_codes("x", x.dtype)  # the layer would call it `a`
         shape = layer._check(x, None, layer._a_zero_point, layer._stage, None).sizes.shape

@@ -59,7 +59,7 @@ def _lost_in_pairs(terms: LayerTerms, starts: np.ndarray, rows: np.ndarray, colu
 
 
 def _running_in_float32(terms: LayerTerms, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Without the bias."""
+    """The sums, without the bias, as a device that accumulates in float32 would have them."""
     if np.max(sum(np.abs(a) @ np.abs(b) for a, b in terms.centred(rows, columns))) <= _WHOLE_IN_FLOAT32:
         return terms.sums(rows, columns) - terms.bias[columns]
     sums = np.zeros((len(rows), len(columns)), np.float32)

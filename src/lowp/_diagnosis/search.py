@@ -28,7 +28,7 @@ _CLOSEST_KEPT = 8  # of each fault's suspects
 def forms_of(
     stage: Stage, scale: np.ndarray | None, rows: np.ndarray, names: Iterable[str] = ROUNDINGS
 ) -> dict[str, list[Form]]:
-    """For the sums of these rows, by rounding."""
+    """The forms that each rounding can take, for the sums of these rows."""
     if isinstance(stage, CodeStage):
         return {name: roundings.forms(name, stage, scale) for name in names}
     if isinstance(stage, Dequantize):

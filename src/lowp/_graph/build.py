@@ -79,7 +79,7 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step
 
 
 def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
-    """By guards, since sizes that are clipped would seldom be seen to be equal."""
+    """Where a slice's index lies. It branches, and so guards, since clipped sizes would seldom be seen to be equal."""
     if index < 0:
         return index + size if -index <= size - low else low
     return index if index <= high else high
@@ -161,7 +161,7 @@ def _product_shape(a: Tensor, b: Tensor) -> Shape:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """In float32."""
+    """The matrix product of two float32 tensors."""
     for operand in (a, b):
         check_dtype("a float product's operand", operand.dtype, [FLOAT32])
     return make(ops.MatMul(), [a, b], _product_shape(a, b), FLOAT32)

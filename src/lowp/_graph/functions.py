@@ -190,7 +190,7 @@ def arange(size: Size, dtype: Any) -> Tensor:
 
 
 def without_axes(x: Tensor, axes: Collection[int]) -> Tensor:
-    """Each has size 1, and is counted from the start."""
+    """Drops these axes. Each must have size 1, and be counted from the start."""
     return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 

@@ -79,7 +79,7 @@ def _next_column(stride: Size, dtype: np.dtype) -> str:
 
 
 def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) -> tuple[cpu.Expression, cpu.Constant]:
-    """With its constants."""
+    """The loop as a row kernel's expression, and the constants that it reads."""
     numbers = {term: number for number, term in enumerate(loop.terms)}
     nodes, constants, loads = [], bytearray(), 0
     for term in loop.terms:

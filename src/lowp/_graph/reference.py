@@ -64,7 +64,7 @@ def evaluate(tensor: Tensor, inputs: Sequence[np.ndarray], bindings: Bindings) -
 
 
 def define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """With fixed sizes. What only moves elements takes arrays of any dtype."""
+    """The result of `op`, whose sizes must be fixed. An operator that only moves elements takes any dtype."""
     match op:
         case ops.Constant():
             return op.value

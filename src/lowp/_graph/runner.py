@@ -165,10 +165,10 @@ class Runner:
         return results
 
     def count_native(self, seconds: float) -> None:
-        """For a subclass that wants the time of each plan."""
+        """Is told the time that each plan took. It does nothing unless a subclass overrides it."""
 
     def segment(self, task: Hashable, arrays: Arrays) -> tuple[Segment, list[Any]]:
-        """One that holds for these arrays, and its arguments."""
+        """A segment whose guards hold for these arrays, and its arguments."""
         segments = self._stop(task).segments
         for segment in segments.newest:
             arguments = segment.route.arguments(self._with_state(segment.route, arrays))

@@ -72,7 +72,7 @@ class Outline(NamedTuple):
 
 
 def team_of(threads: Any) -> cpu.Team | None:
-    """For a session's argument."""
+    """The team that a session's `threads` argument asks for, or None for the default."""
     return None if threads is None else cpu.Team(0, check_integer("threads", threads, (1, cpu.MAX_THREADS)))
 
 

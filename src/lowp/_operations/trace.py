@@ -31,7 +31,7 @@ class RecordedRun:
         self.tensors = {name: np.asarray(x) for name, x in results if _holds_numbers(x)}
 
     def arrays(self, names: Mapping[str, str]) -> dict[str, np.ndarray]:
-        """By role. Those that are no arrays of numbers are left out."""
+        """The named arrays, by role. Values that are not arrays of numbers are left out."""
         found = {}
         for role, name in names.items():
             try:
@@ -46,7 +46,7 @@ class RecordedRun:
         return operation.arithmetic(lambda name: given[name] if name in given else self.tensor(name))
 
     def tensor(self, name: str) -> np.ndarray:
-        """One that lies inside an operation takes another run."""
+        """The named tensor's values. One that lies inside an operation takes another run."""
         if name in self.tensors:
             return self.tensors[name]
         return self._session.run([name], self._feeds)[0] if self._source.varies(name) else self._source.constant(name)

@@ -55,7 +55,7 @@ def in_matmul(problem: Problem, a: np.ndarray, b: np.ndarray) -> OverflowError:
 
 
 def in_sums(sums: np.ndarray, dtype: np.dtype) -> OverflowError:
-    """Of `row_sums` or `column_sums`, given in int64."""
+    """The error for `row_sums` or `column_sums`, whose true values in int64 are `sums`."""
     place = np.unravel_index((sums.astype(dtype) != sums).argmax(), sums.shape)
     return OverflowError(f"a sum does not fit {dtype}; use dtype=np.int64 {_where(place, int(sums[place]))}")
 

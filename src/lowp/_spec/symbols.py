@@ -98,7 +98,7 @@ class Trace:
         return assumed if assumed is not None and assumed.trace is self else self.first
 
     def where_all_are(self, value: int) -> Assumptions:
-        """With one value for every symbol."""
+        """The assumptions in which every symbol has this one value."""
         if self._uniform is None or self._uniform.symbols != dict.fromkeys(self.first.symbols, value):
             self._uniform = Assumptions(self, dict.fromkeys(self.first.symbols, value))
         return self._uniform

@@ -45,7 +45,7 @@ def why_no_integer_layer(graph: Graph, can_round: bool) -> str:
 
 
 def why_unsupported(node: Node) -> str:
-    """For a node that neither lowp nor ONNX's reference evaluator can run."""
+    """The message for a node that neither lowp nor ONNX's reference evaluator can run."""
     domain, op_type = standard_domain(node.proto.domain), node.proto.op_type
     if domain not in node.opsets:
         return f"the model is not valid, as it imports no opset of the domain {domain!r}"

@@ -28,7 +28,7 @@ class CrossingForm(NamedTuple):
     is_half: bool = False  # whether the codes stand for float16
 
     def names(self, name: str) -> list[str]:
-        """Of the arrays that hold it."""
+        """The names of the arrays that hold the value of this name."""
         return [f"{name}\0{part}" for part in _PARTS] if self.parts else [name]
 
 
@@ -120,7 +120,7 @@ class Crossing:
     # Out
 
     def send_whole(self, name: str, value: Any) -> CrossingForm:
-        """As one array."""
+        """Passes a value out of the segment as one array."""
         if isinstance(value, Deferred):
             value = value.tensor
         if isinstance(value, Tensor) and value.value is None:
@@ -130,7 +130,7 @@ class Crossing:
         return CrossingForm("constant" if isinstance(array, np.ndarray) and not array.dtype.hasobject else "array")
 
     def send(self, name: str, value: Any) -> CrossingForm:
-        """For a later segment to translate with."""
+        """Passes a value out of the segment, in a form that a later segment can still translate with."""
         if isinstance(value, Half) and isinstance(value.wide, Dequantized):
             return self.send(name, value.wide)._replace(is_half=True)
         if isinstance(value, Dequantized):

@@ -25,7 +25,7 @@ class ExternalData:
 
     @property
     def locations(self) -> list[str]:
-        """Of the files that have been read."""
+        """The locations of the files that have been read."""
         return list(self._files)
 
     def read(self, tensor: onnx.TensorProto, most_bytes: int) -> np.ndarray:

@@ -103,7 +103,7 @@ def _size(declared: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _type_name(declared: onnx.TypeProto, owner: str) -> str:
-    """As onnxruntime spells it."""
+    """The type's name, as onnxruntime spells it."""
     match declared.WhichOneof("value"):
         case "sequence_type":
             return f"seq({_type_name(declared.sequence_type.elem_type, owner)})"

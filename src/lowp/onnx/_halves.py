@@ -45,7 +45,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def widened_inputs(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    """As the node's translator takes them."""
+    """The inputs with float16 widened, as the node's translator takes them."""
     if node.kind == "CastLike":  # which reads only the dtype of its second
         return [_widened(inputs[0]), *inputs[1:]]
     if node.kind == "Gather" and isinstance(table := inputs[0], np.ndarray) and table.dtype == FLOAT16:

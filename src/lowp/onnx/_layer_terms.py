@@ -71,7 +71,7 @@ def _dequantizer(graph: Graph, name: str) -> tuple[Node, str]:
 
 
 def _coding(graph: Graph, node: Node, values: Values) -> _Coding:
-    """Of a quantizer or a dequantizer."""
+    """The scale and zero point of a quantizer or a dequantizer."""
     scale = values(node.input(1)).astype(np.float32)
     if node.input(2):
         return _Coding(scale, values(node.input(2)))
@@ -85,7 +85,7 @@ def _coding(graph: Graph, node: Node, values: Values) -> _Coding:
 
 
 def _qdq_terms(graph: Graph, node: Node, values: Values) -> dict[str, np.ndarray]:
-    """By role, as a QOperator node would have them."""
+    """A QDQ layer's terms by role, as a QOperator node would have them."""
     x = _coding(graph, _dequantizer(graph, node.input(0))[0], values)
     source, name = _dequantizer(graph, node.input(1))
     w, stored = _coding(graph, source, values), values(name)
@@ -136,7 +136,7 @@ def _padded(node: Node, taps: tuple[int, ...], zero_point: int, x: np.ndarray) -
 
 
 def _laid_out(node: Node, product: Arithmetic) -> Arithmetic:
-    """With its weights, its window and its tensors as lowp has them."""
+    """`product` with its weights, its window and its tensors laid out as lowp has them."""
     w, zero_point = product.stored_weights, int(product.input_zero_point.flat[0])
     if "Conv" not in node.kind:
         if w.ndim < 2:

@@ -102,7 +102,7 @@ class LayerFinder:
         return has_float_scale and self._dtype(node.input(2) or node.input(0)) in EIGHT_BIT
 
     def _dtype(self, name: str) -> np.dtype:
-        """Of codes or scales."""
+        """The dtype of a tensor of codes or scales, found by following it back to where it is declared."""
         while True:
             declared = self._constants.get(name, self._graph.inputs.get(name))
             node = self._graph.producers.get(name)

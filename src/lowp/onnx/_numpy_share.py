@@ -47,7 +47,7 @@ class Tally:
 
 
 class TalliedRunner(Runner):
-    """Of the body of a control node."""
+    """Runs the body of a control node, and adds its times to the model's tally."""
 
     def __init__(self, tally: Tally, format: ModelFormat, content: Content | None, team: Team | None) -> None:
         super().__init__(format, content, team)
@@ -58,7 +58,7 @@ class TalliedRunner(Runner):
 
 
 class WarningRunner(TalliedRunner):
-    """Of a session. It does not warn the reader of `explain`, who is already looking."""
+    """Runs a session, and warns once if NumPy takes most of the time. `explain` shows that, so it never warns."""
 
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
         results, tally = super().run(request, feeds, steps), self.tally

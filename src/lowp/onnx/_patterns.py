@@ -49,7 +49,7 @@ def simplified(graph: Graph, node: Node) -> Node:
 
 
 def _constant(graph: Graph, name: str) -> np.ndarray | None:
-    """Of float16 or float32, which no feed can override."""
+    """The named constant, if it is float16 or float32 and no feed can override it."""
     value = graph.constants.get(name)
     return value if value is not None and value.dtype in _FLOATS and name not in graph.inputs else None
 

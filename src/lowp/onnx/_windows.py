@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 
 def window_axes(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Axis]:
-    """From a node's strides, dilations and padding."""
+    """How the window slides along each axis, from a node's strides, dilations and padding."""
     rank, auto_pad = len(kernel), node.attribute("auto_pad") or "NOTSET"
     check_choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
     strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))

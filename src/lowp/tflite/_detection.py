@@ -23,7 +23,7 @@ _STRUCK_OUT = -np.inf
 
 
 class _Options(NamedTuple):
-    """By the file's names."""
+    """The operator's options, under the names that the file gives them."""
 
     max_detections: int = 0
     max_classes_per_detection: int = 0

@@ -23,7 +23,7 @@ class DynamicCodes(NamedTuple):
     zero_point: Tensor | None  # int32
 
     def centred_sums(self, sums: Tensor, weight_sums: Tensor | np.ndarray) -> Tensor:
-        """As floats, from sums of products by the codes themselves."""
+        """Takes the zero point's share off sums of products by the codes, and gives floats."""
         return (sums if self.zero_point is None else sums - self.zero_point * weight_sums).cast(FLOAT32)
 
 

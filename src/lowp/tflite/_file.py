@@ -168,7 +168,7 @@ class File:
         return self._graphs[number]
 
     def resized(self, shapes: Mapping[int, tuple[int, ...]]) -> File:
-        """As if it declared these shapes for its inputs, by index."""
+        """A copy of the file, as if it declared these shapes for its inputs, by index."""
         other = copy.copy(self)
         other.tensors = [d._replace(shape=shapes[i]) if i in shapes else d for i, d in enumerate(self.tensors)]
         other.signatures = self.signatures | {index: list(shape) for index, shape in shapes.items()}

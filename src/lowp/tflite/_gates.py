@@ -51,7 +51,7 @@ def _exp_of_negatives(integer_bits: int) -> np.ndarray:
 
 
 def _two_over_one_plus(x: np.ndarray) -> np.ndarray:
-    """From Q0 to Q2, by three of Newton's steps."""
+    """Takes Q0 and gives Q2, by three steps of Newton's method."""
     half = (x + _HALF_RANGE) >> 1
     estimate = _fixed(48 / 17, 2) + _times(half, _fixed(-32 / 17, 2))
     for _ in range(3):

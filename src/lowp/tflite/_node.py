@@ -71,14 +71,14 @@ class TfliteNode(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the first output."""
+        """The dtype of the first output."""
         dtype = self.outputs[0].dtype
         assert dtype is not None
         return dtype
 
     @property
     def coding(self) -> Coding:
-        """Of the first output."""
+        """The coding of the first output."""
         return coding_of(self.outputs[0])
 
     @property
@@ -124,7 +124,7 @@ def coding_of(tensor: Tensor | Declared) -> Coding:
 
 
 def scale_of(tensor: Tensor | Declared) -> float:
-    """In float64, in which LiteRT works out its multipliers."""
+    """The tensor's scale in float64, in which LiteRT works out its multipliers."""
     return float(coding_of(tensor).scale)
 
 

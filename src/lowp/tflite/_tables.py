@@ -17,7 +17,7 @@ RealFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 def _every_code(dtype: np.dtype) -> np.ndarray:
-    """In the order of their bytes."""
+    """All 256 codes, in the order of their bytes."""
     return np.arange(256, dtype=UINT8).view(dtype)
 
 

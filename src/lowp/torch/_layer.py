@@ -86,7 +86,7 @@ class LowpLayer(nn.Module):
         return entries | ({"bias": ((n,), torch.float32)} if self._form.has_bias else {})
 
     def load(self, state: dict[str, Any]) -> None:
-        """From all of `entries`, or from a float "weight" and "bias"."""
+        """Loads the layer from all of `entries`, or from a float "weight" and "bias"."""
         shape, scheme = self._form.shape, self._form.scheme
         bias = as_array(check_floats("bias", state["bias"]).detach()) if self._form.has_bias else None
         if "weight" in state:
@@ -103,7 +103,7 @@ class LowpLayer(nn.Module):
         self._adopt(Codes(codes if scheme.block_size else codes.reshape(shape), scale, bias))
 
     def _compute(self, x: Tensor) -> Tensor:
-        """For any dense tensor with the features last, in any of torch's modes."""
+        """Runs the layer on any dense tensor with the features last, in any of torch's modes."""
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise RuntimeError(_NO_TORCHSCRIPT)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
@@ -151,7 +151,7 @@ class LowpLayer(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the packing, which is for this CPU."""
+        """Leaves out the packed weights, which suit only this CPU."""
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _PACKED}
         del state["_adopted"]

@@ -39,7 +39,7 @@ class Scheme(NamedTuple):
         return f"weight_int{self.bits}" + (f"_block{self.block_size}" if self.block_size else "")
 
     def block_shapes(self, k: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the codes and the scales."""
+        """The shapes of the codes and of the scales."""
         assert self.block_size
         return (n, -(-k // RUN), QUAD * stored_bits(2**self.bits - 1)), (n, -(-k // self.block_size))
 

@@ -172,7 +172,7 @@ def compiled(generator: Generator, subject: Subject, *variant: Hashable) -> Comp
 
 @exclusive
 def link_all(modules: Iterable[Compiled]) -> None:
-    """One by one, each would start a thread."""
+    """Links them all in one call, since a call for each would start a thread for each."""
     for module in modules:
         link(module)
 

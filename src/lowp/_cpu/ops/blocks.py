@@ -77,7 +77,7 @@ class Blocks(NamedTuple):
         return larger(1, smaller(self.most_threads, self.tasks))
 
     def grid(self, axis: type[Axis], axes: Sequence[Mapping[str, int]], late_m: Late | None = None) -> Grid:
-        """An array that `axes` leave out does not move."""
+        """The record from which a task finds its block. An array that `axes` leave out is the same for every matrix."""
         return Grid(
             m=late_m or self.m,
             n=self.n,
@@ -175,7 +175,7 @@ class Position:
     def __init__(self, grid: Grid, axis: type[Axis], index: Value) -> None:
         code, columns_outer = index.code, grid.columns_outer != 0
         row_block, column_block, matrix, rows = (code.variable(value) for value in (0, 0, 0, grid.m))
-        with code.when(index > 0):  # divisions are a good part of a tiny call
+        with code.when(index > 0):  # the first task skips the divisions, which would slow a tiny call
             inner_count = columns_outer.select(grid.row_blocks, grid.column_blocks)
             outer_count = columns_outer.select(grid.column_blocks, grid.row_blocks)
             inner, outer = index % inner_count, index // inner_count % outer_count

@@ -194,7 +194,7 @@ class Form(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """In bytes."""
+        """The bytes that one window's runs take."""
         return math.prod(self.window.size) // self.run_taps * self.run_bytes
 
     def band_bytes(self, lines: int, pixels: int) -> int:

@@ -213,7 +213,7 @@ class Epilogue(NamedTuple):
     products_fit: bool = False  # 32 bits, whatever the bias adds
 
     def transposed(self, a_dtype: np.dtype, b_dtype: np.dtype) -> Epilogue:
-        """For B' A', where no term differs from row to row or from column to column."""
+        """The epilogue of the transposed product. No term may differ from row to row or from column to column."""
         row_zero = Array(self.weights + _B_ZERO_AT, _ONE_INT32) if self.needs_row_sums else None
         b_shift = flip_shift(a_dtype, False)
         b_zero = self.a_zero + b_shift if self.needs_column_sums(b_shift) else 0
@@ -233,7 +233,7 @@ class Epilogue(NamedTuple):
         return self.row_zero is not None or known != {-a_shift}
 
     def terms(self, k: int, a_shift: int, strides: Mapping[str, int], rows_start_at_block: bool = False) -> Terms:
-        """Once `a_shift` has been added to A. `strides` are from row to row."""
+        """The terms for an A that has had `a_shift` added to it. `strides` are from row to row."""
         row_scale = self.row_scale.start if self.row_scale else self.stage + StageParcel.offset("row_scale")
         row_zero = self.row_zero.start if self.row_zero else _NO_ROW_ZERO
         return Terms(

@@ -27,7 +27,7 @@ def _tile_heights(isa: Isa) -> tuple[int, ...]:
 
 
 def _tile_vectors(isa: Isa) -> int:
-    """As many as leave registers for one row of B and one value of A."""
+    """A tile's width in vectors: as many as leave registers for one row of B and one value of A."""
     return (isa.registers - 1) // (_tile_heights(isa)[0] + 1)
 
 

@@ -20,7 +20,7 @@ class Pace:
         self._task, self._steps = task, task.code.variable(0) if polls else None
 
     def step(self) -> None:
-        """The task may end here."""
+        """Counts one step. Every so often it polls, and the task then ends if the call has been stopped."""
         if self._steps is not None:
             self._steps.set(self._steps + 1)
             with self._task.code.when(self._steps % _STEPS_PER_POLL == 0):

@@ -36,7 +36,7 @@ def first_vector_at(record: type[Record]) -> int:
 
 
 def pack(record: type[Record], **values: int | PerColumn | None) -> np.ndarray:
-    """None is a vector that no code will read."""
+    """A parcel of this record's fields. Pass None for a vector that no code will read."""
     fields: dict[str, Any] = dict(values)
     places, end = [], first_vector_at(record)
     for name, value in values.items():

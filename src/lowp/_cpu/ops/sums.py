@@ -62,7 +62,7 @@ def _add_along(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value)
 
 
 def axis_sums(module: Module, isa: Isa, across: bool, result_bytes: int) -> None:
-    """With `across`, the rows are neighbours in memory, and share vectors."""
+    """Sums each row. With `across`, the rows are neighbours in memory, so one vector holds several."""
     task = SumsTask.define(module)
     code, job = task.code, task.job
     at = Position(job.grid, _Axis, task.index)

@@ -18,7 +18,7 @@ def inside(origin: Value, stride: Operand, size: Value, count: Value) -> tuple[V
 
 
 class Slide(Record):
-    """Along one axis."""
+    """How a window slides along one axis of an image."""
 
     length: Integer  # of the image
     outputs: Integer

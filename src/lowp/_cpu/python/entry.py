@@ -166,7 +166,7 @@ class _Entry:
         return rows.get()
 
     def new_result(self) -> Value:
-        """A new reference, or null."""
+        """Allocates the result. It gives a new reference, or null if that failed."""
         code, expected = self.code, self._expected_result
         axes, shape = code.variable(expected.axes), code.variable(_shape(expected))
         with code.when(self.interface.has_rows != 0):

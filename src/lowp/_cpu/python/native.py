@@ -38,7 +38,7 @@ _SLACK = 4  # a workspace that must grow takes this fraction more, since sizes o
 
 
 class Call(Signature, returns=PTR):
-    """METH_FASTCALL's."""
+    """The signature that CPython calls a METH_FASTCALL builtin with."""
 
     state: Pointer  # a tuple, whose first item is the bytes of a record
     objects: Pointer
@@ -88,7 +88,7 @@ def integer(argument: Value) -> tuple[Value, Value]:
 
 
 def new_array(axes: Value, shape: Value, dtype: Value) -> Value:
-    """A new reference, or null."""
+    """Allocates a NumPy array. It gives a new reference, or null if that failed."""
     code = dtype.code
     code.call("Py_IncRef", None, dtype)  # NumPy takes this reference
     return code.call("PyArray_Empty", PTR, axes.to(I32), shape, dtype, code.value(0, I32))
@@ -119,7 +119,7 @@ class Borrowed:
         return (self._own != 0).select(self._own, aligned)
 
     def run(self) -> Run:
-        """Once the table of late values is filled."""
+        """Runs the program on the pool. The table of late values must be filled first."""
         run = Run.at(self._code.stack(Run.size))
         run.set(executable=self._executable.pointer, workspace=self.workspace)
         ThreadPool.at(self._executable.pool).execute(run=run.pointer)

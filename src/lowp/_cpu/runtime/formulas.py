@@ -15,7 +15,7 @@ _LARGEST_SUM = 2**62
 
 
 class Formula(Record):
-    """One of `symbols.OPERATIONS`. The rest are slots of a table of values."""
+    """One of `symbols.OPERATIONS`. Its other fields are slots in a table of values."""
 
     operation: Integer
     target: Integer

@@ -18,7 +18,7 @@ class Execute(Signature):
 
 
 class ThreadPool(Record, mutable=True, padded_to=_APART):
-    """One for the process."""
+    """What the workers and their callers share. A process has one."""
 
     execute: Execute
     busy: Integer
@@ -33,9 +33,9 @@ class ThreadPool(Record, mutable=True, padded_to=_APART):
 
 
 class Offer(Record, mutable=True, padded_to=_APART):
-    """Only the caller writes it, and idle workers watch it."""
+    """The work on offer. Only the caller writes it, and idle workers watch it."""
 
-    opened: Integer  # how many dispatches have been, as an epoch; and below that, how many threads the last one wants
+    opened: Integer  # high bits: an epoch that counts dispatches; low bits: how many threads the last one wants
     run: Pointer
 
 

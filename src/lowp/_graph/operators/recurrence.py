@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
     zero_point: np.ndarray | None = None
 
     def times(self, x: Tensor) -> Tensor:
-        """For codes, all of `x` is first quantized as one."""
+        """`x` times these weights. If they are codes, all of `x` is first quantized with one scale."""
         if self.scale is None:
             return build.matmul(x, constant(self.values))
         codes, scale, zero_point = functions.dynamic_quantize(x)

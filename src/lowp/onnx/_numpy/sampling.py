@@ -16,7 +16,7 @@ _MODES, _PADDINGS = ("nearest", "linear", "cubic"), ("zeros", "border", "reflect
 
 
 class _Tap(NamedTuple):
-    """Along one axis, for every point of the grid."""
+    """One of the pixels that each point of the grid reads along an axis."""
 
     pixel: np.ndarray
     weight: np.ndarray

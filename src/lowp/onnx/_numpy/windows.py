@@ -46,7 +46,7 @@ def conv(node: Node) -> Operator:
 
 
 def max_pool(node: Node) -> Operator:
-    """With the indices of the maxima, which count through the whole input."""
+    """MaxPool, with the indices of the maxima too. They count through the whole input."""
 
     def run(x: np.ndarray) -> list[np.ndarray]:
         sizes = x.shape[2:]

@@ -36,12 +36,12 @@ def bundle_pixels(isa: Isa, channels: int) -> int:
 
 
 def phases(window: Window) -> tuple[int, int]:
-    """How many there are, and each one's pixels beyond one for each output."""
+    """How many phases a line of the ring has, and how many more pixels than outputs each phase holds."""
     return min(window.stride[1], window.extent(1, 1)), (window.extent(1, 1) - 1) // window.stride[1]
 
 
 def _most_channels(window: Window) -> int:
-    """How many fit in scratch, in a block one pixel wide."""
+    """How many channels fit in scratch, in a block one pixel wide."""
     count, extra = phases(window)
     return _MOST_RING_ELEMENTS // (window.extent(0, 1) * count * (1 + extra))
 
