@@ -20,7 +20,7 @@ import lowp.gpu
 from lowp.gpu._choice import current_device
 from lowp.gpu._device import buffer_size
 from lowp.gpu._timing import best_seconds
-from lowp.gpu._wgpu.program import Dispatch, Window
+from lowp.gpu._wgpu.program import BufferWindow, ShaderDispatch
 from lowp.gpu._wgpu.source import Shader
 
 REQUIRED_SPEEDUP = 3
@@ -52,9 +52,9 @@ def naive_matmul(a: lowp.gpu.DeviceArray, b: lowp.gpu.DeviceArray) -> lowp.gpu.D
     device = current_device()
     out = device.call(device.empty, buffer_size(4 * m * n))
     buffers = a._buffer, b._buffer, out
-    windows = [Window(place, 0, buffer.size, b"") for place, buffer in enumerate(buffers)]
+    windows = [BufferWindow(place, 0, buffer.size, b"") for place, buffer in enumerate(buffers)]
     sizes, grid = device.upload(np.uint32([m, k, n, 0])), (-(-n // 16), -(-m // 8), 1)
-    device.call(device.dispatch, Dispatch(NAIVE, sizes, windows, grid, m * k * n), buffers)
+    device.call(device.dispatch, ShaderDispatch(NAIVE, sizes, windows, grid, m * k * n), buffers)
     return lowp.gpu.DeviceArray(out, (m, n), a.dtype)
 
 

@@ -16,7 +16,7 @@ from lowp._cpu.ops.winograd import lower as winograd
 def slices(monkeypatch):
     """Makes Winograd the choice wherever it is exact, and lists the slices of each convolution that it takes."""
     taken, lower = [], winograd.lower
-    monkeypatch.setattr(winograd.Form, "cycles", lambda *_: 1)
+    monkeypatch.setattr(winograd.WinogradForm, "cycles", lambda *_: 1)
     monkeypatch.setattr(winograd, "lower", lambda form, *rest: taken.append(form.slices) or lower(form, *rest))
     monkeypatch.setattr(convolutions.Filters, "_as_direct", lambda *_: None)
     monkeypatch.setattr(convolutions, "gathering_cycles", lambda *_: 2**60)
@@ -39,7 +39,7 @@ def test_every_stage(slices, form):
 def test_across_blocks_and_threads(kernel, machine, monkeypatch):
     machine(3, 64 << 10)
     monkeypatch.setattr(blocks, "CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(winograd.Form, "cycles", lambda *_: 1)
+    monkeypatch.setattr(winograd.WinogradForm, "cycles", lambda *_: 1)
     for seed, (size, outputs) in enumerate([(33, 70), (9, 192), (14, 130)]):
         x, w = Draw(seed).eight_bit((2, size, size + 1, 37)), Draw(seed).eight_bit((outputs, 3, 3, 37))
         oracle.assert_same(lowp.prepare_conv2d(w, padding=1)(x), oracle.conv2d(x, w, padding=1))
@@ -94,5 +94,5 @@ def test_it_is_packed_only_where_it_wins_and_then_takes_the_stated_memory():
 
 def test_transformed_weights_past_the_limit_are_never_made():
     words = kernels.best().microkernels[kernels.WORDS]
-    assert winograd.Form(words, 512, 512).is_possible
-    assert not winograd.Form(words, 1024, 512).is_possible
+    assert winograd.WinogradForm(words, 512, 512).is_possible
+    assert not winograd.WinogradForm(words, 1024, 512).is_possible

@@ -1,8 +1,8 @@
 """Every kernel that the CUDA back end can load."""
 
 from lowp.gpu._cuda.float_kernel import FloatKernel
-from lowp.gpu._cuda.packing import Pack
-from lowp.gpu._cuda.plain_kernels import Copy, Finish, LineSums
+from lowp.gpu._cuda.packing import PackKernel
+from lowp.gpu._cuda.plain_kernels import CopyKernel, FinishKernel, LineSums
 from lowp.gpu._cuda.tensor_kernel import TensorKernel
 from lowp.gpu._cuda.tensor_tiles import TENSOR_TILES
 from lowp.gpu._tiles import TILES
@@ -18,10 +18,10 @@ VARIANTS = [
         for row_sums in BOTH
     ),
     *(FloatKernel(tile, with_c) for tile in TILES for with_c in BOTH),
-    *map(Copy, (1, 2, 4)),
-    *map(Pack, (1, 2)),
+    *map(CopyKernel, (1, 2, 4)),
+    *map(PackKernel, (1, 2)),
     *map(LineSums, ("s8", "u8")),
-    *map(Finish, (None, "double", "double_up", "single", "floor", "nearest")),
+    *map(FinishKernel, (None, "double", "double_up", "single", "floor", "nearest")),
 ]
 
 

@@ -9,7 +9,7 @@ import pytest
 from lowp import gpu
 from lowp.gpu import _choice
 from lowp.gpu._cuda.driver import DriverError, bindings, call, survey
-from lowp.gpu._cuda.launch import Launch, Pointer, TensorMap, _tensor_map_encoder
+from lowp.gpu._cuda.launch import KernelLaunch, Pointer, TensorMap, _tensor_map_encoder
 from lowp.gpu._cuda.plain_kernels import LineSums
 
 X = np.ones((2, 2), np.float32)
@@ -88,7 +88,7 @@ def test_running_out_of_memory_frees_the_spare_and_then_is_an_error(cuda_device,
 
 
 def launch(device, grid=(1, 1, 1), block=(256, 1, 1), shared_bytes=0):
-    loaded = device.load(Launch(LineSums("s8"), grid, dict.fromkeys(["pitch", "lines", "source", "out"], 0)))
+    loaded = device.load(KernelLaunch(LineSums("s8"), grid, dict.fromkeys(["pitch", "lines", "source", "out"], 0)))
     function, *_, stream, places, extra = loaded._arguments
     call("cuLaunchKernel", function, *grid, *block, shared_bytes, stream, places, extra)
 

@@ -9,7 +9,7 @@ import numpy as np
 from lowp._cpu.kernels import Kernel, for_shape
 from lowp._cpu.layout import Walk, walk
 from lowp._cpu.models import IntegerProduct
-from lowp._cpu.ops.product.lower import Product
+from lowp._cpu.ops.product.lower import PlannedProduct
 from lowp._cpu.ops.product.patches import patch_reader
 from lowp._cpu.plans import ArraySpec
 from lowp._cpu.program import Array, Dispatch, Machine
@@ -44,4 +44,4 @@ class DynamicConvolution(IntegerProduct):
         kernel = for_shape(self._kernel, pixels.m, *self._matrix_shape)
         reader = patch_reader(kernel.isa, x, window, channels, zero_point)
         path = Walk(pixels.m, {"a": 0, "out": pixels.row_strides["out"]}, [])
-        return [Product(kernel.for_bytes, machine, path, x, self._packed, epilogue, out, reader).dispatch()]
+        return [PlannedProduct(kernel.for_bytes, machine, path, x, self._packed, epilogue, out, reader).dispatch()]

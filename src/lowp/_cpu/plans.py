@@ -35,7 +35,7 @@ class Interface(NamedTuple):
     numbers: Sequence[int]
 
 
-class Plan(NamedTuple):
+class ModelPlan(NamedTuple):
     """The program's late values are its results and then its inputs. `Image` defines `sized` and `choices`."""
 
     machine: Machine
@@ -67,7 +67,7 @@ def make_plan(
     arrays: tuple[Sequence[Array], Sequence[Array]],
     dispatches: Sequence[tuple[Dispatch, Blame]],
     assumptions: Sequence[Assumptions],
-) -> Plan:
+) -> ModelPlan:
     """`arrays` are the inputs and the results. The plan is for the sizes that keep the guards of all `assumptions`."""
     inputs, results = arrays
     for result in results:
@@ -88,7 +88,7 @@ def make_plan(
     for assumed in assumptions:
         for condition, outcome in assumed.guards:
             writer.require(condition, outcome)
-    return Plan(
+    return ModelPlan(
         machine=machine,
         inputs=[
             (x.dtype.name, [None if type(size) is Symbolic else size for size in x.shape]) for x in interface.arrays

@@ -10,7 +10,7 @@ from lowp._cpu.kernels.base import Microkernel
 from lowp._cpu.layout import Layout, walk
 from lowp._cpu.ops.epilogue import Epilogue, WeightTerms, packed_stage
 from lowp._cpu.ops.product import arrays
-from lowp._cpu.ops.product.lower import Product
+from lowp._cpu.ops.product.lower import PlannedProduct
 from lowp._cpu.ops.product.weights import PackedShape, PackedWeights, lower_packing, pack_in_numpy
 from lowp._cpu.program import Argument, Array, Constant, Late, Machine, Number, Program
 from lowp._cpu.python.calls import CallsByTag
@@ -90,7 +90,7 @@ def lower_product(
     out: np.ndarray | None,
     epilogue: Epilogue,
     late: tuple[Late, ...] = (),
-) -> tuple[Program, Product | None]:
+) -> tuple[Program, PlannedProduct | None]:
     """The program's inputs are `a`, `b` unless it is packed, and then `late`."""
     left, result = Layout.of(a), Layout.of_result(problem.sizes.shape, problem.output.dtype, out)
     rows = None

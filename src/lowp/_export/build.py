@@ -13,28 +13,28 @@ from lowp._cpu.llvm import jit
 from lowp._cpu.llvm.ir import Module
 from lowp._cpu.program import Code, Machine
 from lowp._cpu.sizes import CACHE_LINE, round_up
-from lowp._export.driver import DATA_SYMBOL, Contents, Driver, Variable
+from lowp._export.driver import DATA_SYMBOL, Driver, ExportedModel, StateVariable
 from lowp._export.graph import FixedGraph
 from lowp._export.header import header
-from lowp._export.interface import Interface
+from lowp._export.interface import CInterface
 from lowp._export.tables import Data, Large, Tables
-from lowp._export.targets import Target
+from lowp._export.targets import ExportTarget
 from lowp._float_mode import in_default_float_mode
 
 
 class Exported(NamedTuple):
     object_file: bytes
     header: str
-    interface: Interface
+    interface: CInterface
 
 
-def _place_variables(first_values: Sequence[np.ndarray], data: Data) -> tuple[list[Variable], int]:
+def _place_variables(first_values: Sequence[np.ndarray], data: Data) -> tuple[list[StateVariable], int]:
     """With the size of them all."""
     variables, end = [], 0
     for content in (value.tobytes() for value in first_values):
         is_uniform = content == content[:1] * len(content)
         fill, first_at = (sum(content[:1]), 0) if is_uniform else (None, data.add(content))
-        variables.append(Variable(end, len(content), fill, first_at))
+        variables.append(StateVariable(end, len(content), fill, first_at))
         end += round_up(len(content), CACHE_LINE)
     return variables, end
 
@@ -43,24 +43,24 @@ class _Kernels:
     """The modules that the steps call. Those whose code turns out equal are kept once."""
 
     def __init__(self) -> None:
-        self.parts: dict[tuple[str, tuple[str, ...]], jit.Part] = {}
-        self._by_code: dict[Code, jit.Part] = {}
+        self.parts: dict[tuple[str, tuple[str, ...]], jit.ObjectPart] = {}
+        self._by_code: dict[Code, jit.ObjectPart] = {}
 
     def symbol(self, code: Code, function: str) -> str:
         if code not in self._by_code:
             code.generator(module := Module(), code.subject, *code.variant)
-            part = jit.Part(module, code.subject, f"lowp.{len(self.parts)}.")
+            part = jit.ObjectPart(module, code.subject, f"lowp.{len(self.parts)}.")
             self._by_code[code] = self.parts.setdefault((module.text(""), code.subject.features), part)
         return self._by_code[code].prefix + function
 
 
 @in_default_float_mode
-def build(graph: FixedGraph, target: Target, name: str, threads: int, model_name: str) -> Exported:
+def build(graph: FixedGraph, target: ExportTarget, name: str, threads: int, model_name: str) -> Exported:
     """One plan is for a single thread, and another on the same weights is for up to `threads`."""
     tables = Tables(len(graph.outputs) + len(graph.inputs) + len(graph.first_values))
     alone, together = (tables.add(graph.plan(target.kernel, Machine(count, target.l2_bytes))) for count in (1, threads))
     variables, state_bytes = _place_variables(graph.first_values, tables.data)
-    interface = Interface(name, state_bytes, alone, together)
+    interface = CInterface(name, state_bytes, alone, together)
 
     kernels = _Kernels()
     slots = {slot: x.number if isinstance(x, Large) else kernels.symbol(*x) for x, slot in tables.slots.items()}
@@ -68,7 +68,7 @@ def build(graph: FixedGraph, target: Target, name: str, threads: int, model_name
     digest = hashlib.sha256(data)
     digest.update(repr((name, target.kernel.name, variables)).encode())
     stamp = int.from_bytes(digest.digest()[:8], "little") | 1
-    driver = Driver(interface, Contents(len(graph.inputs), len(graph.outputs), variables, slots, stamp), target)
+    driver = Driver(interface, ExportedModel(len(graph.inputs), len(graph.outputs), variables, slots, stamp), target)
 
     # LLVM would take the weights only as text, so it is given a marker and zeros, which they then replace.
     # Being `externally_initialized` keeps it from folding those zeros into the code.
@@ -78,7 +78,7 @@ def build(graph: FixedGraph, target: Target, name: str, threads: int, model_name
         f"@{DATA_SYMBOL} = internal externally_initialized constant <{{{head}, {rest}}}> "
         f'<{{{head} c"{marker}", {rest} zeroinitializer}}>, align {CACHE_LINE}'
     )
-    parts = [jit.Part(driver.module, Isa()), *kernels.parts.values()]
+    parts = [jit.ObjectPart(driver.module, Isa()), *kernels.parts.values()]
     blank = memoryview(compiled := jit.object_file(parts, interface.symbols, target.for_llvm))
     start = compiled.index(marker.encode())
     object_file = b"".join([blank[:start], data, blank[start + len(data) :]])

@@ -18,15 +18,15 @@ from lowp._cpu.runtime import float_mode
 from lowp._cpu.runtime.records import JOB_AT
 from lowp._cpu.sizes import CACHE_LINE
 from lowp._export.cpu_check import define_cpu_check
-from lowp._export.interface import ALIGNMENT, Head, Interface, Status
+from lowp._export.interface import ALIGNMENT, CInterface, Head, Status
 from lowp._export.tables import ARENA, DATA, FIRST_ARGUMENT, PATCH, SEAT, STEP, Course
-from lowp._export.targets import Target
+from lowp._export.targets import ExportTarget
 
 DATA_SYMBOL = "lowp.data"
 _WORDS_AT_ONCE = CACHE_LINE // WORD  # a job is whole lines
 
 
-class Variable(NamedTuple):
+class StateVariable(NamedTuple):
     """One that a streaming model keeps from run to run."""
 
     offset: int  # from the end of the workspace's head
@@ -35,17 +35,17 @@ class Variable(NamedTuple):
     first_at: int  # or else where that value is in the data
 
 
-class Contents(NamedTuple):
+class ExportedModel(NamedTuple):
     """What the functions know of the model."""
 
     inputs: int
     outputs: int
-    variables: Sequence[Variable]
+    variables: Sequence[StateVariable]
     slots: Mapping[int, str | int]  # those after the arguments: a function's symbol, or a number
     stamp: int
 
 
-class Run(Record, mutable=True):
+class ExportedRun(Record, mutable=True):
     """One call in progress, on the caller's stack."""
 
     stop: Integer  # with the next two, as `Worker.stop` describes
@@ -58,7 +58,7 @@ class Run(Record, mutable=True):
     seat_bytes: Integer
 
 
-class Queue(Record, mutable=True):
+class SeatQueue(Record, mutable=True):
     """One thread's share of a step's tasks, at the start of its seat. Idle threads steal from it."""
 
     next: Integer
@@ -72,14 +72,14 @@ class OwnWorker(Worker, mutable=True):
 class Work(Signature):
     """What the caller's threads call, once for each seat."""
 
-    run: Run
+    run: ExportedRun
     seat: I32  # type: ignore[valid-type]
 
 
 class Follow(Signature):
     """Runs each step in turn."""
 
-    run: Run
+    run: ExportedRun
     first_step: Pointer
     steps: Integer
     threads: Integer
@@ -97,11 +97,11 @@ def _symbol(code: ir.Function, name: str) -> Value:
     return Value(code, PTR, f"@{name}")
 
 
-def _queue(run: Run, seat: Operand) -> Queue:
-    return Queue.at(run.seats + run.seat_bytes * seat)
+def _queue(run: ExportedRun, seat: Operand) -> SeatQueue:
+    return SeatQueue.at(run.seats + run.seat_bytes * seat)
 
 
-def _copy_job(code: ir.Function, run: Run, seat: Value) -> Value:
+def _copy_job(code: ir.Function, run: ExportedRun, seat: Value) -> Value:
     """This thread's own copy of the step's job, with every address filled in."""
     step, slots, data, job = run.step, run.slots, _symbol(code, DATA_SYMBOL), seat + JOB_AT
     words, count = data + _field(step, STEP, "job_at"), _field(step, STEP, "words")
@@ -171,7 +171,7 @@ def _define_follow(module: Module, work: Work) -> Follow:
 class Driver:
     """Writes the public functions into `module`."""
 
-    def __init__(self, interface: Interface, contents: Contents, target: Target) -> None:
+    def __init__(self, interface: CInterface, contents: ExportedModel, target: ExportTarget) -> None:
         self.module, self._interface, self._contents = Module(), interface, contents
         self._check_cpu = define_cpu_check(self.module, target.architecture, target.kernel.for_bytes.features)
         self._follow = _define_follow(self.module, _define_work(self.module, target.architecture))
@@ -238,7 +238,7 @@ class Driver:
         interface, head = self._interface, Head.at(workspace)
         self._check_workspace(code, head)
         slots = self._fill_slots(code, head, arrays)
-        run = Run.at(code.stack(Run.size))
+        run = ExportedRun.at(code.stack(ExportedRun.size))
 
         def follow(course: Course, threads: Operand) -> None:
             seats = workspace + (interface.arena_at + course.arena_bytes)

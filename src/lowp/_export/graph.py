@@ -29,7 +29,7 @@ class FixedGraph(NamedTuple):
     first_values: list[np.ndarray]  # of the variables
     model: Model
 
-    def plan(self, kernel: cpu.Kernel, machine: cpu.Machine) -> cpu.Plan:
+    def plan(self, kernel: cpu.Kernel, machine: cpu.Machine) -> cpu.ModelPlan:
         arguments = [_blank(x.shape, x.dtype) for x in self.model.inputs]
         return self.model.plan(arguments, kernel, machine, in_place=len(self.first_values))
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 import lowp
-from lowp._export.interface import ALIGNMENT, Interface, Status
-from lowp._export.targets import Target
+from lowp._export.interface import ALIGNMENT, CInterface, Status
+from lowp._export.targets import ExportTarget
 from lowp._graph.session import Port
 
 _C_TYPES = {"bool": "bool", "float16": "uint16_t", "float32": "float", "float64": "double"}
@@ -118,7 +118,9 @@ def _describe(prefix: str, role: str, port: Port) -> str:
     return "\n".join([f"/* {role} is {_quoted(port.name)}: {', '.join(facts)} */", *lines])
 
 
-def header(interface: Interface, target: Target, model: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> str:
+def header(
+    interface: CInterface, target: ExportTarget, model: str, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> str:
     prefix, together = interface.name.upper(), interface.together
     roles, ports = [*_roles("input", len(inputs)), *_roles("output", len(outputs))], [*inputs, *outputs]
     qualifiers = ["const "] * len(inputs) + [""] * len(outputs)

@@ -27,7 +27,7 @@ class Head(Record, mutable=True, padded_to=2 * CACHE_LINE):
     stamp: Integer  # this model's own number, once the CPU has passed its check and the variables are set
 
 
-class Interface(NamedTuple):
+class CInterface(NamedTuple):
     name: str
     state_bytes: int
     alone: Course  # for one thread

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp._cpu.llvm.records import WORD, Record
-from lowp._cpu.plans import Plan
+from lowp._cpu.plans import ModelPlan
 from lowp._cpu.program import Code
 from lowp._cpu.runtime import records
 from lowp._cpu.sizes import CACHE_LINE, round_up
@@ -39,7 +39,7 @@ STEP = np.dtype(
 )
 
 
-class Function(NamedTuple):
+class TableFunction(NamedTuple):
     code: Code
     name: str
 
@@ -98,20 +98,22 @@ class Tables:
 
     def __init__(self, arguments: int) -> None:
         self.data = Data()
-        self.slots: dict[Function | Large, int] = {}
+        self.slots: dict[TableFunction | Large, int] = {}
         self._arguments = arguments
 
     @property
     def slot_count(self) -> int:
         return FIRST_ARGUMENT + self._arguments + len(self.slots)
 
-    def _slot(self, content: Function | Large) -> int:
+    def _slot(self, content: TableFunction | Large) -> int:
         return self.slots.setdefault(content, self.slot_count)
 
-    def add(self, plan: Plan) -> Course:
+    def add(self, plan: ModelPlan) -> Course:
         assert not plan.formulas.steps, "every size must be fixed"
         image, words = plan.image, plan.image.words.tolist()
-        slots = {word: self._slot(Function(*image.functions[number])) for word, number in _pairs(image.function_words)}
+        slots = {
+            word: self._slot(TableFunction(*image.functions[number])) for word, number in _pairs(image.function_words)
+        }
         places = [self.data.add_array(constant) for constant in image.constants]
         for word, number in _pairs(image.constant_words):
             words[word] += places[number]

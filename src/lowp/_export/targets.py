@@ -22,7 +22,7 @@ _USUAL_KERNELS = {"x86_64": "avx2", "aarch64": "neon"}
 _USUAL_L2_BYTES = 512 * 1024  # a Raspberry Pi 5's
 
 
-class Target(NamedTuple):
+class ExportTarget(NamedTuple):
     architecture: str
     kernel: Kernel
     tuning: str
@@ -37,7 +37,7 @@ class Target(NamedTuple):
         return jit.Target(f"{self.architecture}-unknown-linux-gnu", self.tuning)
 
 
-def choose_target(triple: str | None, kernel_name: str | None) -> Target:
+def choose_target(triple: str | None, kernel_name: str | None) -> ExportTarget:
     """This machine's system and kernel by default. A kernel that runs here is tuned as a session's is."""
     match = _TRIPLE.fullmatch(f"{host.architecture()}-{sys.platform}" if triple is None else triple)
     if not match:
@@ -57,8 +57,8 @@ def choose_target(triple: str | None, kernel_name: str | None) -> Target:
         )
     kernel = choices[kernel_name]
     if is_native and kernel.is_usable(host.features()):
-        return Target(architecture, exported(kernel), host.cpu_name(), host.l2_bytes())
-    return Target(architecture, exported(kernel), "generic", _USUAL_L2_BYTES)
+        return ExportTarget(architecture, exported(kernel), host.cpu_name(), host.l2_bytes())
+    return ExportTarget(architecture, exported(kernel), "generic", _USUAL_L2_BYTES)
 
 
 @cache

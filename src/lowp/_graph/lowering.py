@@ -229,7 +229,7 @@ class Lowering:
 
     def plan(
         self, machine: cpu.Machine, interface: cpu.Interface, assumptions: Sequence[Assumptions], timed: bool = False
-    ) -> cpu.Plan:
+    ) -> cpu.ModelPlan:
         """If it is `timed`, its first result is the clock's reading before the first step and after each."""
         frame = _Frame(self._schedule, machine)
         ticks = cpu.Array.argument(cpu.Layout.contiguous((len(self.steps) + 1,), np.dtype(np.int64)))

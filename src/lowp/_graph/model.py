@@ -66,7 +66,7 @@ class Model:
 
     def plan(
         self, arguments: Sequence[Any], kernel: cpu.Kernel, machine: cpu.Machine, timed: bool = False, in_place: int = 0
-    ) -> cpu.Plan:
+    ) -> cpu.ModelPlan:
         """It holds for these arguments, and for all others that keep its guards.
 
         `timed` is as `Lowering.plan`'s, and `in_place` as `Schedule`'s.

@@ -117,7 +117,7 @@ class _Stop:
 class _Leg:
     __slots__ = ("bound", "following", "plan", "route")
 
-    def __init__(self, route: Route, plan: cpu.Plan) -> None:
+    def __init__(self, route: Route, plan: cpu.ModelPlan) -> None:
         self.route, self.plan = route, plan
         self.bound: cpu.BoundPlan | None = None
         self.following: _Stop | None = None
@@ -138,7 +138,7 @@ class Runner:
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
         """If there are `steps`, each one that runs is timed and added, and the state is left as it was."""
         stop: _Stop | None = self._requests.get(request) or self._requests.keep(request, self._stop(request))
-        arrays, fresh, new_legs = dict(feeds), set[str](), list[tuple[Hashable, Route, cpu.Plan]]()
+        arrays, fresh, new_legs = dict(feeds), set[str](), list[tuple[Hashable, Route, cpu.ModelPlan]]()
         while stop is not None:
             leg = self._run_natively(stop, arrays, steps, new_legs)
             route = leg.route
@@ -265,7 +265,7 @@ class _Opened:
         self.journal = None
         if content and content.arrays:  # a graph without weights is more likely a one-off than a model
             self.journal = cpu.Journal(("legs", content.digest, self.kernel), content.arrays)
-        self.stored: dict[Hashable, list[tuple[Route, cpu.Plan]]] = {}
+        self.stored: dict[Hashable, list[tuple[Route, cpu.ModelPlan]]] = {}
         for legs, weights in self.journal.read() if self.journal else ():
             _store.restore(weights)
             for task, route, plan in legs:

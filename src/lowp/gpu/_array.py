@@ -12,7 +12,7 @@ from lowp._spec.problem import Spec
 from lowp.gpu._choice import cuda_device, current_device
 from lowp.gpu._cuda import dlpack
 from lowp.gpu._cuda.device import CudaDevice
-from lowp.gpu._device import Buffer, Device
+from lowp.gpu._device import Device, DeviceBuffer
 
 _OPERAND_DTYPES = (np.dtype(np.float16), np.dtype(np.float32), *EIGHT_BIT)
 _OPERAND_NAMES = {dtype.name: dtype for dtype in _OPERAND_DTYPES}
@@ -24,7 +24,7 @@ class DeviceArray:
     `np.asarray` copies it back. On CUDA, `torch.from_dlpack` and `cupy.from_dlpack` share its memory.
     """
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(self, buffer: DeviceBuffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._buffer, self._shape, self._dtype = buffer, shape, dtype
 
     @property

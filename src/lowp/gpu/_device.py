@@ -14,7 +14,7 @@ from lowp.gpu._driver import exclusive, keep_forever, when_idle
 from lowp.gpu._views import round_up
 
 if TYPE_CHECKING:
-    from lowp.gpu._plan import Product, Program
+    from lowp.gpu._plan import BoxedProduct, DeviceProgram
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def buffer_size(nbytes: int) -> int:
     return round_up(max(nbytes, 1), UNIT)
 
 
-class Buffer:
+class DeviceBuffer:
     """Memory on a device, given back when this object is dropped. On CUDA, `key` is its address."""
 
     __slots__ = ("device", "key", "size")
@@ -76,7 +76,7 @@ class Device(ABC):
         """A matrix of floats or int8, in the layout that this device's kernels read fastest."""
 
     @abstractmethod
-    def program(self, product: Product) -> Program: ...
+    def program(self, product: BoxedProduct) -> DeviceProgram: ...
 
     @abstractmethod
     def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -90,11 +90,11 @@ class Device(ABC):
     def _free(self, keys: list[int]) -> None: ...
 
     @abstractmethod
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+    def write(self, buffer: DeviceBuffer, data: np.ndarray) -> None:
         """Copies bytes to the start of `buffer`, after the work that is queued."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, nbytes: int) -> np.ndarray:
+    def read(self, buffer: DeviceBuffer, nbytes: int) -> np.ndarray:
         """The first bytes of `buffer`, once the work that is queued has finished."""
 
     @abstractmethod
@@ -105,28 +105,28 @@ class Device(ABC):
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._guarded(function, *arguments)
 
-    def upload(self, values: np.ndarray) -> Buffer:
+    def upload(self, values: np.ndarray) -> DeviceBuffer:
         return self.call(self.holding, values)
 
-    def download(self, buffer: Buffer, dtype: np.dtype, count: int) -> np.ndarray:
+    def download(self, buffer: DeviceBuffer, dtype: np.dtype, count: int) -> np.ndarray:
         return self.call(self.read, buffer, count * dtype.itemsize).view(dtype)
 
     def wait(self) -> None:
         self.call(self.finish)
 
-    def holding(self, values: np.ndarray) -> Buffer:
+    def holding(self, values: np.ndarray) -> DeviceBuffer:
         """A copy of `values` in C order and native byte order."""
         data = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         buffer = self.empty(buffer_size(data.size))
         self.write(buffer, data)
         return buffer
 
-    def empty(self, size: int) -> Buffer:
+    def empty(self, size: int) -> DeviceBuffer:
         """A buffer with any contents. `size` comes from `buffer_size`."""
         self._collect()
         if spare := self._spare.get(size):
             self._spare_bytes -= size
-            return Buffer(self, spare.pop(), size)
+            return DeviceBuffer(self, spare.pop(), size)
         key = self._allocate(size)
         if key is None:
             self._free_spare()
@@ -134,7 +134,7 @@ class Device(ABC):
             key = self._allocate(size)
         if key is None:
             raise self._out_of_memory(size)
-        return Buffer(self, key, size)
+        return DeviceBuffer(self, key, size)
 
     def _out_of_memory(self, size: int) -> MemoryError:
         return MemoryError(

@@ -12,14 +12,14 @@ from lowp._spec.stages import RAW_SUMS, Stage
 from lowp.gpu._arguments import Operand, Options, as_operand, check_arguments, check_layer_options, snapshot
 from lowp.gpu._array import DeviceArray, to_device
 from lowp.gpu._choice import current_device
-from lowp.gpu._device import Buffer, Device
-from lowp.gpu._plan import Plan, Program, as_signed, make_program
+from lowp.gpu._device import Device, DeviceBuffer
+from lowp.gpu._plan import DeviceProgram, Plan, as_signed, make_program
 
 _MOST_PROGRAMS = 256  # for `matmul`, and for each layer
-_programs: dict[Hashable, Program] = {}
+_programs: dict[Hashable, DeviceProgram] = {}
 
 
-def _remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> None:
+def _remember(programs: dict[Hashable, DeviceProgram], key: Hashable, program: DeviceProgram) -> None:
     if len(programs) >= _MOST_PROGRAMS:
         programs.clear()
     programs[key] = program
@@ -38,7 +38,7 @@ def _shared_device(**operands: object) -> Device:
     return next(iter(devices.values())) if devices else current_device()
 
 
-def _run(program: Program, a: Buffer, b: Buffer, c: Buffer | None) -> DeviceArray:
+def _run(program: DeviceProgram, a: DeviceBuffer, b: DeviceBuffer, c: DeviceBuffer | None) -> DeviceArray:
     return DeviceArray(a.device.call(program.run, a, b, c), program.plan.shape, program.plan.dtype)
 
 
@@ -106,11 +106,11 @@ def _describe(name: str, value: Any) -> Operand | Spec:
 class Layer:
     """A matrix kept on the GPU in the layout that the kernels read fastest, from `prepare`. It is immutable."""
 
-    def __init__(self, buffer: Buffer, b: Spec, options: Options, column_sums: np.ndarray | None = None) -> None:
+    def __init__(self, buffer: DeviceBuffer, b: Spec, options: Options, column_sums: np.ndarray | None = None) -> None:
         self._buffer, self._b, self._options = buffer, b, options
         self._column_sums = column_sums
         self._c = options.c._buffer if isinstance(options.c, DeviceArray) else None
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, DeviceProgram] = {}
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The planning that both back ends share: a checked problem becomes a `Product`, and a device makes a `Program`."""
+"""A problem as a `BoxedProduct` of strided views, and the `DeviceProgram` that each device makes of one."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 from lowp._spec.problem import Problem, Sizes, Spec
 from lowp._spec.stages import FixedPoint, IntegerScale
 from lowp.gpu._adapters import Adapter
-from lowp.gpu._views import K, M, N, View, dense_view, merge_axes
+from lowp.gpu._views import K, M, N, StridedView, dense_view, merge_axes
 
 if TYPE_CHECKING:
-    from lowp.gpu._device import Buffer, Device
+    from lowp.gpu._device import Device, DeviceBuffer
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class FloatProblem(NamedTuple):
     c_shape: tuple[int, ...] | None  # as a stack of matrices; None when c is not read
 
 
-class Product(NamedTuple):
+class BoxedProduct(NamedTuple):
     """A problem as a box and its views. Kernels read an 8-bit B as int8, so `table` has zero points for that."""
 
     problem: FloatProblem | Problem
@@ -60,7 +60,7 @@ class Product(NamedTuple):
     b: Spec
     dtype: np.dtype  # of the result
     box: tuple[int, ...]
-    views: dict[str, View]  # a, b, out, and then c or the table's arrays
+    views: dict[str, StridedView]  # a, b, out, and then c or the table's arrays
     table: dict[str, np.ndarray]  # int32 arrays that broadcast over the result; empty for floats
     prepared: bool  # whether B is as the device's `arrange` left it
     column_sums: np.ndarray | None  # of a prepared 8-bit B
@@ -76,15 +76,17 @@ class Product(NamedTuple):
         return problem.output._overflow_message if isinstance(problem, Problem) and problem.may_overflow else None
 
 
-class Program(ABC):
+class DeviceProgram(ABC):
     """A product planned for one device, to be run any number of times. It compiles and uploads on its first run."""
 
-    def __init__(self, device: Device, product: Product, kernel: str, tile: tuple[int, int], dispatches: int) -> None:
+    def __init__(
+        self, device: Device, product: BoxedProduct, kernel: str, tile: tuple[int, int], dispatches: int
+    ) -> None:
         self.plan = Plan(product.problem.sizes.shape, product.dtype, device.adapter, kernel, tile, dispatches)
         self.reads_c = isinstance(product.problem, FloatProblem) and product.problem.c_shape is not None
 
     @abstractmethod
-    def run(self, a: Buffer, b: Buffer, c: Buffer | None) -> Buffer:
+    def run(self, a: DeviceBuffer, b: DeviceBuffer, c: DeviceBuffer | None) -> DeviceBuffer:
         """Queues the product, and waits only where a sum might overflow. Call it through `Device.call`."""
 
 
@@ -121,7 +123,7 @@ def make_program(
     *,
     prepared: bool = False,
     column_sums: np.ndarray | None = None,
-) -> Program:
+) -> DeviceProgram:
     sizes, itemsize, axes = problem.sizes, a.dtype.itemsize, len(problem.sizes.batch)
     dtype = problem.dtype if isinstance(problem, FloatProblem) else problem.output.dtype
     device.check_fits("a", a.shape, math.prod(a.shape) * itemsize)
@@ -141,4 +143,4 @@ def make_program(
     for name, values in table.items():
         views[name] = dense_view(values.itemsize, values.shape, axes, constant_along=K)
     box, views = merge_axes((*sizes.batch, sizes.m, sizes.k, sizes.n), views)
-    return device.program(Product(problem, a, b, dtype, box, views, table, prepared, column_sums))
+    return device.program(BoxedProduct(problem, a, b, dtype, box, views, table, prepared, column_sums))

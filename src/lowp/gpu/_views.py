@@ -18,7 +18,7 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     itemsize: int
     strides: tuple[int, ...]  # in items, along each axis of the box
     grain: tuple[int, int] = (1, 1)  # how much depth, and how many columns, one item covers
@@ -38,25 +38,27 @@ class View(NamedTuple):
         return 1 + sum(self.reaches(extent))
 
 
-class Block(NamedTuple):
+class BoxBlock(NamedTuple):
     corner: tuple[int, ...]
     extent: tuple[int, ...]
 
-    def depth_slices(self, step: int) -> Iterator[Block]:
+    def depth_slices(self, step: int) -> Iterator[BoxBlock]:
         for start in range(0, self.extent[K], step):
             depth = min(step, self.extent[K] - start)
-            yield Block((*self.corner[:K], start, self.corner[N]), (*self.extent[:K], depth, self.extent[N]))
+            yield BoxBlock((*self.corner[:K], start, self.corner[N]), (*self.extent[:K], depth, self.extent[N]))
 
 
-def dense_view(itemsize: int, shape: tuple[int, ...], batch_axes: int, *, constant_along: int) -> View:
+def dense_view(itemsize: int, shape: tuple[int, ...], batch_axes: int, *, constant_along: int) -> StridedView:
     """A C-ordered stack of matrices, broadcast over the box. It lacks the axis `constant_along`: M, K or N."""
     padded = (1,) * (batch_axes + 2 - len(shape)) + shape
     strides = [math.prod(padded[axis + 1 :]) if size > 1 and all(shape) else 0 for axis, size in enumerate(padded)]
     strides.insert(batch_axes + 3 + constant_along, 0)
-    return View(itemsize, tuple(strides))
+    return StridedView(itemsize, tuple(strides))
 
 
-def merge_axes(box: tuple[int, ...], views: Mapping[str, View]) -> tuple[tuple[int, ...], dict[str, View]]:
+def merge_axes(
+    box: tuple[int, ...], views: Mapping[str, StridedView]
+) -> tuple[tuple[int, ...], dict[str, StridedView]]:
     """The same product with few batch axes, the longest last. Where B is shared, the batch becomes more rows."""
     axes = [(size, [view.strides[axis] for view in views.values()]) for axis, size in enumerate(box)]
     merged = [axes[M]]
@@ -77,7 +79,7 @@ def merge_axes(box: tuple[int, ...], views: Mapping[str, View]) -> tuple[tuple[i
     }
 
 
-def result_blocks(box: tuple[int, ...], steps: tuple[int, ...]) -> Iterator[Block]:
+def result_blocks(box: tuple[int, ...], steps: tuple[int, ...]) -> Iterator[BoxBlock]:
     """Blocks that cover the result once. Each has the whole depth."""
     pieces = [
         [(start, min(step, size - start)) for start in range(0, size, step)]
@@ -85,4 +87,4 @@ def result_blocks(box: tuple[int, ...], steps: tuple[int, ...]) -> Iterator[Bloc
     ]
     pieces[K] = [(0, box[K])]
     for chosen in itertools.product(*pieces):
-        yield Block(*zip(*chosen, strict=True))
+        yield BoxBlock(*zip(*chosen, strict=True))

@@ -13,7 +13,7 @@ from lowp._graph.tensor import Tensor, placeholder
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import Half
 from lowp.onnx._translate.codes import Dequantized
-from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, Sizes, from_sizes, tensor
+from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, SizeArray, from_sizes, tensor
 
 _PARTS = ("codes", "scale", "zero point")
 
@@ -139,7 +139,7 @@ class Crossing:
                 parts=tuple(map(self.send_whole, form.names(name), (value.codes, *value.encoding[:2])))
             )
         form = self.send_whole(name, value)
-        if isinstance(value, Sizes) and value.dtype in (INT32, INT64):
+        if isinstance(value, SizeArray) and value.dtype in (INT32, INT64):
             return CrossingForm("sizes", self._named(f"{name}\0values", tuple(value.entries.flat)))
         return form
 

@@ -127,7 +127,7 @@ def assembly(generator: Generator, subject: Subject, *variant: Hashable, target:
     return machine.emit_assembly(module)
 
 
-class Part(NamedTuple):
+class ObjectPart(NamedTuple):
     """A module of an object file. The others know its functions by `prefix` and then their names."""
 
     module: Module
@@ -137,7 +137,7 @@ class Part(NamedTuple):
 
 @exclusive
 @in_default_float_mode
-def object_file(parts: Sequence[Part], public: Collection[str], target: Target) -> bytes:
+def object_file(parts: Sequence[ObjectPart], public: Collection[str], target: Target) -> bytes:
     """Position-independent code, with only the `public` symbols. Each part uses just its own subject's features."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

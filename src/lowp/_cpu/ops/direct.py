@@ -167,7 +167,7 @@ def direct_driver(module: Module, micro: RegisterTile) -> None:
         )
 
 
-class Form(NamedTuple):
+class DirectForm(NamedTuple):
     """Filters as this operator holds them: `groups` of `channels` in and `n` out, each `merged` of the user's."""
 
     micro: RegisterTile
@@ -178,7 +178,7 @@ class Form(NamedTuple):
     merged: int
 
     @classmethod
-    def of(cls, micro: RegisterTile, window: Window, groups: int, channels: int, n: int) -> Form:
+    def of(cls, micro: RegisterTile, window: Window, groups: int, channels: int, n: int) -> DirectForm:
         """Groups too small to fill a strip are merged, with zero weights between them."""
         most = max((micro.most_columns or micro.strip_columns) // max(n, 1), 1)
         merged = max(count for count in range(1, most + 1) if groups % count == 0)
@@ -241,11 +241,11 @@ def _most_outputs(window: Window, axis: int, pixels: int, limit: int) -> int:
     return larger(smaller((pixels - window.extent(axis, 1)) // window.stride[axis] + 1, limit), 1)
 
 
-def _takes_whole_lines(form: Form, width: int) -> bool:
+def _takes_whole_lines(form: DirectForm, width: int) -> bool:
     return bool((width > 0) & (width <= _MOST_BLOCK_PIXELS) & (form.band_bytes(1, width) <= _MOST_BAND_BYTES))
 
 
-def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], whole_lines: bool) -> Blocks:
+def _plan(form: DirectForm, machine: Machine, out_shape: tuple[int, ...], whole_lines: bool) -> Blocks:
     (images, height, width, _), micro, cycles = out_shape, form.micro, form.cycles(out_shape)
     if whole_lines:
         room = smaller(larger(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
@@ -269,7 +269,7 @@ def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], whole_lines:
 
 
 def lower(
-    form: Form,
+    form: DirectForm,
     machine: Machine,
     window: Window,
     weights: PackedWeights,

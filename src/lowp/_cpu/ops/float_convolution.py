@@ -33,7 +33,7 @@ _MOST_ADDRESSES = 2**14
 _TILES_TO_FETCH = 8  # the next slice
 
 
-class Arithmetic(NamedTuple):
+class FloatVariant(NamedTuple):
     is_depthwise: bool  # each result reads only the channel of its own number
     is_fused: bool  # whether a product is added before it is rounded
 
@@ -57,7 +57,7 @@ class FloatPanel(Signature):
     finishes: Integer
 
 
-class FloatConvolution(Record):
+class FloatConvolutionJob(Record):
     grid: Grid  # a row is an output pixel. If there are groups, each has whole panels of columns.
     x: Pointer
     image_stride: Integer
@@ -87,10 +87,10 @@ class FloatConvolution(Record):
 
 
 class FloatConvolutionTask(Task):
-    job: FloatConvolution
+    job: FloatConvolutionJob
 
 
-def float_panel(module: Module, isa: Isa, arithmetic: Arithmetic, vectors: int, is_ragged: bool) -> None:
+def float_panel(module: Module, isa: Isa, arithmetic: FloatVariant, vectors: int, is_ragged: bool) -> None:
     panel = FloatPanel.define(module)
     code, vector, columns = panel.code, F32 * isa.lanes, range(vectors)
     last_lanes = code.constant(I32, range(isa.lanes)) < (panel.columns - (vectors - 1) * isa.lanes).to(I32)
@@ -152,7 +152,7 @@ def float_panel(module: Module, isa: Isa, arithmetic: Arithmetic, vectors: int, 
                     store(panel.out + (top + row) * panel.out_stride, column, totals[column].get())
 
 
-def _fill_table(job: FloatConvolution, first: Value, rows: Value) -> None:
+def _fill_table(job: FloatConvolutionJob, first: Value, rows: Value) -> None:
     """A line at a time. Each store may run on, into entries that the next line writes or that pad the last tile."""
     code, down, across, done = first.code, job.down, job.across, first.code.variable(0)
     steps = code.constant(I64, range(_ADDRESSES_AT_ONCE)) * across.stride
@@ -228,7 +228,7 @@ class FloatFilters:
         self, isa: Isa, w: np.ndarray, groups: int, bias: np.ndarray, bounds: tuple[float, float], is_fused: bool
     ) -> None:
         self._isa, self._channels = isa, w.shape[3]
-        self._arithmetic = Arithmetic(w.shape[3] == 1 and len(w) == groups > 1, is_fused)
+        self._arithmetic = FloatVariant(w.shape[3] == 1 and len(w) == groups > 1, is_fused)
         self._groups = 1 if self._arithmetic.is_depthwise else groups
         self._n = len(w) // self._groups
         self._panel_columns = (isa.registers - 2) // (_TILE_ROWS + 1) * isa.lanes
@@ -265,7 +265,7 @@ class FloatFilters:
         table_stride = WORD * (blocks.rows + _ADDRESSES_AT_ONCE)
         slice_depth = _SLICE_BYTES // (F32.size * min(self._n, self._panel_columns))
         weights, bias, bounds, zeros = self.constants
-        job = FloatConvolution(
+        job = FloatConvolutionJob(
             grid=blocks.grid(Axis, []),
             x=x.start,
             image_stride=x.layout.strides[0],

@@ -38,7 +38,7 @@ class _Sequence(Record):
     row_stride: Integer
 
 
-class Recurrence(Record):
+class RecurrenceJob(Record):
     steps: Integer
     rows: Integer
     units: Integer
@@ -54,13 +54,13 @@ class Recurrence(Record):
 
 
 class RecurrenceTask(Task):
-    job: Recurrence
+    job: RecurrenceJob
 
 
 class _Steps:
     """A *panel* is the weights of one vector of units, for all gates."""
 
-    def __init__(self, isa: Isa, job: Recurrence, cell: Cell, is_ragged: bool) -> None:
+    def __init__(self, isa: Isa, job: RecurrenceJob, cell: Cell, is_ragged: bool) -> None:
         self._isa, self._job, self._cell, self._is_ragged = isa, job, cell, is_ragged
         self._code, self._vector, self._floats = job.pointer.code, F32 * isa.lanes, Primitives(isa, "float32")
         self._shift = 0 if isa.a_is_unsigned else 128
@@ -197,7 +197,7 @@ class RecurrentWeights:
         def sequence(x: Array) -> _Sequence:
             return _Sequence(data=x.start, step_stride=x.layout.strides[0], row_stride=x.layout.strides[1])
 
-        job = Recurrence(
+        job = RecurrenceJob(
             steps=length - 1,
             rows=rows,
             units=units,

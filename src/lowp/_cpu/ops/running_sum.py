@@ -14,7 +14,7 @@ from lowp._spec.symbols import larger
 _CYCLES_PER_ELEMENT = 4  # the latency of an addition
 
 
-class RunningSum(Record):
+class RunningSumJob(Record):
     x: Pointer
     matrix_stride: Integer
     row_stride: Integer
@@ -27,7 +27,7 @@ class RunningSum(Record):
 
 
 class RunningSumTask(Task):
-    job: RunningSum
+    job: RunningSumJob
 
 
 def running_sum(module: Module, isa: Isa, dtype: str) -> None:
@@ -46,7 +46,7 @@ def lower(isa: Isa, machine: Machine, x: Array, out: Array) -> list[Dispatch]:
     (matrices, rows, columns), (matrix_stride, row_stride, column_stride) = x.layout.shape, x.layout.strides
     chains, chain_cycles = matrices * columns, _CYCLES_PER_ELEMENT * (rows + 1)
     task_chains = larger(CYCLES_PER_TASK // chain_cycles, 1)
-    job = RunningSum(
+    job = RunningSumJob(
         x=x.start,
         matrix_stride=matrix_stride,
         row_stride=row_stride,

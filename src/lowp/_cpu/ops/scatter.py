@@ -21,7 +21,7 @@ class _Rows(Record):
         return cls(data=x.start, stride=x.layout.strides[0], count=x.layout.shape[0])
 
 
-class Scatter(Record):
+class ScatterJob(Record):
     x: _Rows
     places: _Rows
     updates: _Rows
@@ -31,7 +31,7 @@ class Scatter(Record):
 
 
 class ScatterTask(Task):
-    job: Scatter
+    job: ScatterJob
 
 
 def scatter(module: Module, isa: Isa) -> None:
@@ -51,7 +51,7 @@ def scatter(module: Module, isa: Isa) -> None:
 
 def lower(isa: Isa, machine: Machine, x: Array, places: Array, updates: Array, out: Array) -> list[Dispatch]:
     """Each row of the three matrices is contiguous."""
-    job = Scatter(
+    job = ScatterJob(
         x=_Rows.of(x),
         places=_Rows.of(places),
         updates=_Rows.of(updates),

@@ -16,7 +16,7 @@ from lowp._cpu import host, kernels
 from lowp._cpu.layout import Layout
 from lowp._cpu.llvm import jit
 from lowp._cpu.llvm.records import WORD
-from lowp._cpu.plans import Plan
+from lowp._cpu.plans import ModelPlan
 from lowp._cpu.program import OVERFLOWED, Argument, Code, Late, Machine, Number, Program
 from lowp._cpu.python import entry, native, objects, plan_entry
 from lowp._cpu.runtime import pool, threads
@@ -135,7 +135,7 @@ def bind(program: Program, team: threads.Team | None = None) -> Call:
 class BoundPlan:
     """A plan, ready to run. `call` is the builtin that `plan_entry.py` describes, until lowp's settings change."""
 
-    def __init__(self, plan: Plan, team: threads.Team | None, settings: int) -> None:
+    def __init__(self, plan: ModelPlan, team: threads.Team | None, settings: int) -> None:
         self.plan, self._settings = plan, settings
         make_builtin, (values, steps, guards) = _builtin_maker(plan_entry.plan_entry), plan.formulas
         if plan.machine.threads > 1:
@@ -200,12 +200,12 @@ class BoundPlan:
         return _builtin_maker(plan_entry.plan_entry, plan_entry.CallByName)((record, self._state, keys, found_in))
 
     @classmethod
-    def of(cls, make: Callable[[Machine], Plan], team: threads.Team | None = None) -> BoundPlan:
+    def of(cls, make: Callable[[Machine], ModelPlan], team: threads.Team | None = None) -> BoundPlan:
         settings = threads.settings.value  # first, so that a change during planning is seen
         return cls(make(threads.this_machine(team)), team, settings)
 
     @classmethod
-    def if_for_this_machine(cls, plan: Plan, team: threads.Team | None) -> BoundPlan | None:
+    def if_for_this_machine(cls, plan: ModelPlan, team: threads.Team | None) -> BoundPlan | None:
         settings = threads.settings.value
         return cls(plan, team, settings) if plan.machine == threads.this_machine(team) else None
 

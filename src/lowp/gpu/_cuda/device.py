@@ -10,11 +10,11 @@ import numpy as np
 
 from lowp.gpu._adapters import Adapter
 from lowp.gpu._cuda.driver import Chip, DriverError, bindings, call
-from lowp.gpu._cuda.launch import Launch, LoadedLaunch
-from lowp.gpu._cuda.ptx import Kernel, Module
-from lowp.gpu._cuda.schedule import Schedule, arrange
-from lowp.gpu._device import Buffer, Device, buffer_size
-from lowp.gpu._plan import Product, Program
+from lowp.gpu._cuda.launch import KernelLaunch, LoadedLaunch
+from lowp.gpu._cuda.ptx import PtxKernel, PtxModule
+from lowp.gpu._cuda.schedule import LaunchSchedule, arrange
+from lowp.gpu._device import Device, DeviceBuffer, buffer_size
+from lowp.gpu._plan import BoxedProduct, DeviceProgram
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ _FATAL = (
 )
 
 
-class BorrowedBuffer(Buffer):
+class BorrowedBuffer(DeviceBuffer):
     """Another library's memory, which stays valid while `owner` lives."""
 
     __slots__ = ("owner",)
@@ -54,7 +54,7 @@ class CudaDevice(Device):
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", chip.ordinal))
         self._push, self._pop = cuda.cuCtxPushCurrent, cuda.cuCtxPopCurrent
         self._stream = cuda.CUstream(LEGACY_STREAM)
-        self._functions: dict[Kernel, tuple[Any, Module]] = {}
+        self._functions: dict[PtxKernel, tuple[Any, PtxModule]] = {}
         # An owner may hand its memory to another stream as soon as it has it back, so it waits for lowp's work.
         self._returned: deque[object] = deque()
         self._in_use: deque[tuple[Any, list[object]]] = deque()  # an event, and the owners that wait for it
@@ -71,7 +71,7 @@ class CudaDevice(Device):
     def arrange(self, b: np.ndarray) -> np.ndarray:
         return arrange(b)
 
-    def program(self, product: Product) -> Program:
+    def program(self, product: BoxedProduct) -> DeviceProgram:
         return CudaProgram(self, product)
 
     def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -104,14 +104,14 @@ class CudaDevice(Device):
         for address in keys:
             call("cuMemFree", address)
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+    def write(self, buffer: DeviceBuffer, data: np.ndarray) -> None:
         if data.size:
             try:
                 call("cuMemcpyHtoDAsync", buffer.key, data.ctypes.data, data.size, self._stream)
             finally:  # even after Ctrl-C, `data` must outlive the copy
                 self.finish()
 
-    def read(self, buffer: Buffer, nbytes: int) -> np.ndarray:
+    def read(self, buffer: DeviceBuffer, nbytes: int) -> np.ndarray:
         data = np.empty(nbytes, np.uint8)
         try:
             if nbytes:
@@ -125,7 +125,7 @@ class CudaDevice(Device):
         self._returned.clear()
         self._let_go()
 
-    def load(self, launch: Launch) -> LoadedLaunch:
+    def load(self, launch: KernelLaunch) -> LoadedLaunch:
         if launch.kernel not in self._functions:
             module = launch.kernel.write()
             loaded = call("cuModuleLoadData", module.text.encode() + b"\0")  # the driver compiles it, and caches that
@@ -135,13 +135,13 @@ class CudaDevice(Device):
             self._functions[launch.kernel] = function, module
         return LoadedLaunch(launch, *self._functions[launch.kernel], self._stream)
 
-    def duplicate(self, buffer: Buffer, nbytes: int) -> Buffer:
+    def duplicate(self, buffer: DeviceBuffer, nbytes: int) -> DeviceBuffer:
         copy = self.empty(buffer_size(nbytes))
         if nbytes:
             call("cuMemcpyDtoDAsync", copy.key, buffer.key, nbytes, self._stream)
         return copy
 
-    def share(self, buffer: Buffer, stream: int | None) -> None:
+    def share(self, buffer: DeviceBuffer, stream: int | None) -> None:
         """Lets work that is queued on `stream` from now on use `buffer`. None is a stream that its user will order."""
         if not isinstance(buffer, BorrowedBuffer):
             self._on_other_streams.add(buffer.key)
@@ -175,18 +175,18 @@ class CudaDevice(Device):
             self._on_other_streams.discard(key)
 
 
-class CudaProgram(Program):
-    def __init__(self, device: CudaDevice, product: Product) -> None:
+class CudaProgram(DeviceProgram):
+    def __init__(self, device: CudaDevice, product: BoxedProduct) -> None:
         self._device = device
-        self._schedule = schedule = Schedule(product, device.chip)
+        self._schedule = schedule = LaunchSchedule(product, device.chip)
         self._out_size = buffer_size(product.nbytes)
         self._overflow_message = product.overflow_message
         self._launches: list[LoadedLaunch] | None = None
-        self._extras: list[Buffer | int] = []  # a constant buffer, or the size of a scratch one
+        self._extras: list[DeviceBuffer | int] = []  # a constant buffer, or the size of a scratch one
         tile = schedule.tile
         super().__init__(device, product, tile.name, (tile.rows, tile.columns), len(schedule.launches))
 
-    def run(self, a: Buffer, b: Buffer, c: Buffer | None) -> Buffer:
+    def run(self, a: DeviceBuffer, b: DeviceBuffer, c: DeviceBuffer | None) -> DeviceBuffer:
         device, schedule = self._device, self._schedule
         if self._launches is None:
             self._extras = [buffer_size(x) if isinstance(x, int) else device.holding(x) for x in schedule.extras]

@@ -12,7 +12,7 @@ import numpy as np
 from lowp.gpu._cuda.device import LEGACY_STREAM, BorrowedBuffer, CudaDevice
 from lowp.gpu._cuda.launch import Pointer
 from lowp.gpu._cuda.schedule import copy_launch
-from lowp.gpu._device import Buffer, buffer_size
+from lowp.gpu._device import DeviceBuffer, buffer_size
 
 # DLPack's device types.
 CPU, CUDA, CUDA_MANAGED, WEBGPU = 1, 2, 13, 15
@@ -95,7 +95,7 @@ def _fewest_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int
     return axes
 
 
-def as_buffer(device: CudaDevice, loan: Loan, itemsize: int) -> Buffer:
+def as_buffer(device: CudaDevice, loan: Loan, itemsize: int) -> DeviceBuffer:
     """The tensor's own memory if it is in C order and aligned, and otherwise a copy that is, made on the device."""
     size = math.prod(loan.shape)
     strides = loan.strides or [math.prod(loan.shape[axis + 1 :]) for axis in range(len(loan.shape))]
@@ -108,7 +108,7 @@ def as_buffer(device: CudaDevice, loan: Loan, itemsize: int) -> Buffer:
     return device.call(device.duplicate, borrowed, borrowed.size) if loan.address % _ALIGNMENT else borrowed
 
 
-def _gather(device: CudaDevice, source: Buffer, axes: list[tuple[int, int]], itemsize: int) -> Buffer:
+def _gather(device: CudaDevice, source: DeviceBuffer, axes: list[tuple[int, int]], itemsize: int) -> DeviceBuffer:
     sizes, strides = zip(*[(1, 0)] * (3 - len(axes)), *axes, strict=True)
     strides = tuple(stride * itemsize for stride in strides)
     out, stack_bytes = device.empty(buffer_size(source.size)), math.prod(sizes[-3:]) * itemsize
@@ -122,12 +122,14 @@ def _gather(device: CudaDevice, source: Buffer, axes: list[tuple[int, int]], ite
 class _DeviceMemory:
     """Lets NumPy describe device memory, which it is never asked to read."""
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(self, buffer: DeviceBuffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._buffer = buffer
         self.__array_interface__ = {"version": 3, "data": (buffer.key, False), "shape": shape, "typestr": dtype.str}
 
 
-def lend(device: CudaDevice, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype, stream: int | None) -> object:
+def lend(
+    device: CudaDevice, buffer: DeviceBuffer, shape: tuple[int, ...], dtype: np.dtype, stream: int | None
+) -> object:
     """A capsule that keeps `buffer` alive, and that work queued on the consumer's `stream` may use."""
     if stream is not None and (type(stream) is not int or stream == 0 or stream < -1):
         raise ValueError(f"stream must be None, -1, 1 for the default stream, or a stream's handle, not {stream!r}")

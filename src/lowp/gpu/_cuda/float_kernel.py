@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lowp.gpu._cuda.frame import Frame, Scaling
-from lowp.gpu._cuda.ptx import Module, Register, Writer
+from lowp.gpu._cuda.frame import AlphaBeta, Frame
+from lowp.gpu._cuda.ptx import PtxModule, Register, Writer
 from lowp.gpu._tiles import LANES_ACROSS, QUAD_BYTES, FewRows, Tile, Tiled
 
 Quad = list[Register]
@@ -42,7 +42,7 @@ def _multiply_add(w: Writer, sums: Quad, value: Register, weights: Quad) -> None
 
 
 def _storer(w: Writer, frame: Frame, *, with_c: bool) -> Callable[[Quad, Register, Register], None]:
-    scaling = Scaling(w, frame, "f32" if with_c else None)
+    scaling = AlphaBeta(w, frame, "f32" if with_c else None)
     pitch = w("shl.b32", frame.n, 2)
     out = w("mad.wide.u32", frame.first_row("out"), pitch, w.parameter("out", "u64"))
 
@@ -189,7 +189,7 @@ class FloatKernel:
     tile: Tile
     with_c: bool
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w, tile = Writer(), self.tile
         frame = Frame(w, tile.rows, tile.columns)
         if isinstance(tile, Tiled):

@@ -44,7 +44,7 @@ class Frame:
         return self._w("min.u32", index, self._w("sub.u32", size, 1))
 
 
-class Scaling:
+class AlphaBeta:
     """`alpha * sum + beta * c`, in float32. The strides of c are in bytes."""
 
     def __init__(self, w: Writer, frame: Frame, c_type: str | None) -> None:

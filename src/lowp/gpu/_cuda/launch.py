@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lowp.gpu._cuda.driver import DriverError, bindings, call
-from lowp.gpu._cuda.ptx import Kernel, Module
+from lowp.gpu._cuda.ptx import PtxKernel, PtxModule
 from lowp.gpu._cuda.tensor_tiles import SLICE_BYTES
 
 _MOST_TENSOR_MAPS = 64  # for each parameter
@@ -69,8 +69,8 @@ class TensorMap(NamedTuple):
 Argument = int | float | Pointer | TensorMap
 
 
-class Launch(NamedTuple):
-    kernel: Kernel
+class KernelLaunch(NamedTuple):
+    kernel: PtxKernel
     grid: tuple[int, int, int]
     arguments: Mapping[str, Argument]  # those that the kernel does not declare are ignored
 
@@ -78,7 +78,7 @@ class Launch(NamedTuple):
 class LoadedLaunch:
     """Keeps the driver's array of arguments, and changes only the addresses in it. The caller holds the lock."""
 
-    def __init__(self, launch: Launch, function: Any, module: Module, stream: Any) -> None:
+    def __init__(self, launch: KernelLaunch, function: Any, module: PtxModule, stream: Any) -> None:
         count = len(module.parameters)
         self._values = (ctypes.c_uint64 * count)()  # the driver reads as many of the low bytes as a parameter has
         first = ctypes.addressof(self._values)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowp.gpu._cuda.ptx import Module, Register, Writer
+from lowp.gpu._cuda.ptx import PtxModule, Register, Writer
 from lowp.gpu._views import ceil_div, round_up
 
 RUN = 8  # neighbouring results that one thread holds
@@ -45,7 +45,7 @@ def pack(b: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Pack:
+class PackKernel:
     """`pack` on the device, for matrices whose rows are whole words. A block takes 128 by 128 bytes."""
 
     itemsize: int
@@ -54,7 +54,7 @@ class Pack:
         """How many go across and down one matrix."""
         return ceil_div(round_up(n, COLUMN_GROUP) * self.itemsize, 128), ceil_div(pitch_of(k, self.itemsize), 128)
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w, per_word = Writer(), 4 // self.itemsize
         k, n, pitch = w.parameter("k"), w.parameter("n"), w.parameter("pitch")
         across, down = w.parameter("across"), w.parameter("down")

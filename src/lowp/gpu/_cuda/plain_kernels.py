@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowp.gpu._cuda.packing import shuffled
-from lowp.gpu._cuda.ptx import Module, Operand, Register, Writer
+from lowp.gpu._cuda.ptx import Operand, PtxModule, Register, Writer
 from lowp.gpu._views import ceil_div
 
 _THREAD_BITS = 8
@@ -41,12 +41,12 @@ class _Element:
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyKernel:
     """Fills a dense stack of matrices from one with any strides, in bytes. What that one lacks becomes zeros."""
 
     itemsize: int
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w = Writer()
         element = _Element(w)
         source = w.parameter("source", "u64")
@@ -68,7 +68,7 @@ class LineSums:
 
     byte_type: str  # s8 or u8
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w = Writer()
         pitch, thread = w.parameter("pitch"), w("mov.u32", "%tid.x")
         lane = w("and.b32", thread, 31)
@@ -124,7 +124,7 @@ def _apply_stage(w: Writer, rounding: str, total: Register, entries: dict[str, R
 
 
 @dataclass(frozen=True)
-class Finish:
+class FinishKernel:
     """Turns bare int32 sums into results, in 64 bits, with any zero points and any stage.
 
     The sums come in `slabs`, one for each slice of the depth. The table is int32: an overflow flag, and then a strided
@@ -133,7 +133,7 @@ class Finish:
 
     rounding: str | None  # of a FixedPoint or an IntegerScale, whose names differ; None for an Accumulator
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w = Writer()
         element = _Element(w)
         matrix, row, column = element.matrix, element.row, element.column

@@ -12,7 +12,7 @@ TENSOR_MAP = "tensor map"  # the type of a parameter that describes a matrix to 
 _REGISTER_TYPES = {"h": "b16", "r": "b32", "d": "b64", "p": "pred"}
 
 
-class Module(NamedTuple):
+class PtxModule(NamedTuple):
     """The text of one kernel, whose name is `run`, and what launching it takes."""
 
     text: str
@@ -21,10 +21,10 @@ class Module(NamedTuple):
     shared_bytes: int
 
 
-class Kernel(Protocol):
+class PtxKernel(Protocol):
     """A hashable description of one variant of a kernel."""
 
-    def write(self) -> Module: ...
+    def write(self) -> PtxModule: ...
 
 
 def _register_kind(op: str) -> str:
@@ -77,7 +77,7 @@ class Writer:
     def label(self, name: str) -> None:
         self._lines.append(f"{name}:")
 
-    def module(self, threads: int, shared_bytes: int = 0, *, hopper: bool = False, least_blocks: int = 0) -> Module:
+    def module(self, threads: int, shared_bytes: int = 0, *, hopper: bool = False, least_blocks: int = 0) -> PtxModule:
         """`least_blocks` says how many blocks must fit a multiprocessor, in place of the assembler's guess."""
         parameters = [
             f".param .align 64 .b8 {name}[128]" if kind == TENSOR_MAP else f".param .{kind} {name}"
@@ -96,4 +96,4 @@ class Writer:
             "ret;",
             "}",
         ]
-        return Module("\n".join(lines), self._parameters, threads, shared_bytes)
+        return PtxModule("\n".join(lines), self._parameters, threads, shared_bytes)

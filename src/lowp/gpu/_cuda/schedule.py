@@ -17,13 +17,13 @@ from lowp.gpu._cuda import packing
 from lowp.gpu._cuda.driver import Chip
 from lowp.gpu._cuda.float_kernel import FloatKernel
 from lowp.gpu._cuda.frame import MOST_BLOCKS, grid_of
-from lowp.gpu._cuda.launch import Argument, Launch, Pointer, TensorMap
-from lowp.gpu._cuda.plain_kernels import TABLE_NAMES, THREADS, Copy, Finish, LineSums, spread
+from lowp.gpu._cuda.launch import Argument, KernelLaunch, Pointer, TensorMap
+from lowp.gpu._cuda.plain_kernels import TABLE_NAMES, THREADS, CopyKernel, FinishKernel, LineSums, spread
 from lowp.gpu._cuda.tensor_kernel import TensorKernel, column_table
 from lowp.gpu._cuda.tensor_tiles import TensorTile, choose_tensor_tile
-from lowp.gpu._plan import FloatProblem, Product, flip_of
+from lowp.gpu._plan import BoxedProduct, FloatProblem, flip_of
 from lowp.gpu._tiles import Capacity, Tile, choose_tile
-from lowp.gpu._views import BATCH, Block, K, M, N, ceil_div, result_blocks, round_up
+from lowp.gpu._views import BATCH, BoxBlock, K, M, N, ceil_div, result_blocks, round_up
 
 # The kernels count rows in 31 bits, and the bytes of one row in 32.
 MOST_ROWS = 2**31 - 1024
@@ -46,25 +46,25 @@ def arrange(b: np.ndarray) -> np.ndarray:
 
 def copy_launch(
     source: Pointer, out: Pointer, itemsize: int, shape: Sequence[int], strides: Sequence[int], padded: Sequence[int]
-) -> Launch:
+) -> KernelLaunch:
     """Copies a stack of matrices, whose strides are in bytes, to a dense one of the shape `padded`."""
     if padded[0] * padded[1] > MOST_ROWS or padded[2] > MOST_COLUMNS:
         raise ValueError(_too_large(f"an array of shape {tuple(shape)}"))
     grid, sizes = spread(*padded)
     steps = dict(zip(("matrix_stride", "row_stride", "column_stride"), strides, strict=True))
     arguments: dict[str, Argument] = {"source": source, "out": out, "source_rows": shape[1], "source_columns": shape[2]}
-    return Launch(Copy(itemsize), grid, {**arguments, **sizes, **steps})
+    return KernelLaunch(CopyKernel(itemsize), grid, {**arguments, **sizes, **steps})
 
 
 def _too_large(what: str) -> str:
     return f"{what} is past CUDA's limits of {MOST_ROWS} rows in all and {MOST_COLUMNS} columns; work on smaller pieces"
 
 
-class Schedule:
+class LaunchSchedule:
     """A run's addresses are those of a, b, c and the result, and then one for each of `extras`."""
 
-    def __init__(self, product: Product, chip: Chip) -> None:
-        self.launches: list[Launch] = []
+    def __init__(self, product: BoxedProduct, chip: Chip) -> None:
+        self.launches: list[KernelLaunch] = []
         self.extras: list[int | np.ndarray] = []  # the size of a scratch buffer, or the values of a constant one
         self.overflow_flag: Pointer | None = None
         self._product = product
@@ -120,14 +120,14 @@ class Schedule:
             return self._padded(B, shape, (matrices, self._b_rows, self._out_pitch))
         whole_words = round_up(n, 4 // self._itemsize)
         source = self._padded(B, shape, (matrices, k, whole_words)) if k else B
-        out, kernel = self._extra(matrices * self._b_rows * self._pitch), packing.Pack(self._itemsize)
+        out, kernel = self._extra(matrices * self._b_rows * self._pitch), packing.PackKernel(self._itemsize)
         across, down = kernel.blocks(k, n)
         arguments: dict[str, Argument] = {"b": source, "out": out, "k": k, "n": whole_words, "pitch": self._pitch}
         arguments |= {"across": across, "down": down, "flip": flip_of(self._product.b.dtype) * 0x01010101}
-        self.launches.append(Launch(kernel, (across * down * matrices, 1, 1), arguments))
+        self.launches.append(KernelLaunch(kernel, (across * down * matrices, 1, 1), arguments))
         return out
 
-    def _blocks(self) -> Iterator[tuple[Block, dict[str, int], dict[str, int]]]:
+    def _blocks(self) -> Iterator[tuple[BoxBlock, dict[str, int], dict[str, int]]]:
         """Parts of the batch that each fit a grid, with the first row of each stack and the steps between matrices."""
         box, views = self._product.box, self._product.views
         steps = (*[1] * (len(box) - 4), MOST_BLOCKS, self._m, max(self._k, 1), self._n)
@@ -171,7 +171,7 @@ class Schedule:
             }
             if c := self._product.views.get("c"):
                 arguments["c"] = C.plus(c.start(block.corner) * c.itemsize)
-            self.launches.append(Launch(kernel, grid, {**arguments, **between, **options}))
+            self.launches.append(KernelLaunch(kernel, grid, {**arguments, **between, **options}))
 
     def _multiply_into_result(self, kernel: FloatKernel | TensorKernel, options: dict[str, Argument]) -> None:
         size = self._product.dtype.itemsize
@@ -224,7 +224,7 @@ class Schedule:
     def _line_sums(self, source: Pointer, lines: int, byte_type: str) -> Pointer:
         out = self._extra(8 * lines)
         arguments: dict[str, Argument] = {"source": source, "out": out, "lines": lines, "pitch": self._pitch}
-        self.launches.append(Launch(LineSums(byte_type), (ceil_div(lines, THREADS // 32), 1, 1), arguments))
+        self.launches.append(KernelLaunch(LineSums(byte_type), (ceil_div(lines, THREADS // 32), 1, 1), arguments))
         return out
 
     def _finished_integers(self, problem: Problem) -> None:
@@ -254,7 +254,7 @@ class Schedule:
         options["lowest_sum"], options["highest_sum"] = stage._sum_limits
         if isinstance(stage, CodeStage):
             options["lowest"], options["highest"] = stage._code_limits
-        finish = Finish(stage.rounding if isinstance(stage, CodeStage) else None)
+        finish = FinishKernel(stage.rounding if isinstance(stage, CodeStage) else None)
 
         for block, first, between in self._blocks():
             arguments: dict[str, Argument] = {
@@ -269,4 +269,4 @@ class Schedule:
                 for axis_name, axis in ("matrix", BATCH), ("row", M), ("column", N):
                     arguments[f"{name}_{axis_name}_stride"] = view.strides[axis]
             grid, sizes = spread(block.extent[BATCH], self._m, self._n)
-            self.launches.append(Launch(finish, grid, {**arguments, **sizes, **between, **options}))
+            self.launches.append(KernelLaunch(finish, grid, {**arguments, **sizes, **between, **options}))

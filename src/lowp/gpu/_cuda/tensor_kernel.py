@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp.gpu._cuda.frame import Frame, Scaling
+from lowp.gpu._cuda.frame import AlphaBeta, Frame
 from lowp.gpu._cuda.packing import COLUMN_GROUP, RUN, interleave
-from lowp.gpu._cuda.ptx import Module, Register, Writer
+from lowp.gpu._cuda.ptx import PtxModule, Register, Writer
 from lowp.gpu._cuda.tensor_loops import MmaLoop, TensorLoop, WgmmaLoop
 from lowp.gpu._cuda.tensor_tiles import SMALL_TILES, TensorTile
 from lowp.gpu._views import round_up
@@ -49,7 +49,7 @@ class _Run(NamedTuple):
 _Epilogue = Callable[[Register], Callable[[_Run], list[Register]]]
 
 
-def _halves(w: Writer, scaling: Scaling) -> _Epilogue:
+def _halves(w: Writer, scaling: AlphaBeta) -> _Epilogue:
     def to_words(run: _Run, column: Register) -> list[Register]:
         values = scaling(run.sums, run.row, column)
         return [w("cvt.rn.f16x2.f32", high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
@@ -126,13 +126,13 @@ class TensorKernel:
     row_sums: bool = False  # needed where B has a zero point
     with_c: bool = False
 
-    def write(self) -> Module:
+    def write(self) -> PtxModule:
         w, tile, hopper = Writer(), self.tile, self.tile.name == "wgmma"
         frame = Frame(w, tile.rows, tile.columns)
         loop = (WgmmaLoop if hopper else MmaLoop)(w, frame, tile, self.a_type, row_sums=self.row_sums)
         loop.write()
         if self.a_type == "f16":
-            epilogue = _halves(w, Scaling(w, frame, "f16" if self.with_c else None))
+            epilogue = _halves(w, AlphaBeta(w, frame, "f16" if self.with_c else None))
         else:
             epilogue = _integers(w, to_codes=self.itemsize == 1)
         _store(loop, epilogue, self.itemsize)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lowp.gpu._device import UNIT
 from lowp.gpu._tiles import Tile
-from lowp.gpu._views import BATCH, K, M, N, View, ceil_div, round_up
+from lowp.gpu._views import BATCH, K, M, N, StridedView, ceil_div, round_up
 
 # Mesa silently ends a shader's loops after 65,535 iterations in all, and the kernels take under one per unit of
 # depth. It also keeps 8-bit sums in 32 bits: a zero point of 2**15 times this depth is 2**29.
@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
 
 def _axis_to_halve(
-    box: Sequence[int], steps: Sequence[int], bindings: Sequence[Sequence[View]], room: int, max_work: int
+    box: Sequence[int], steps: Sequence[int], bindings: Sequence[Sequence[StridedView]], room: int, max_work: int
 ) -> int | None:
     for views in bindings:
         if sum(view.span(steps) * view.itemsize for view in views) > room:
@@ -37,7 +37,7 @@ def _axis_to_halve(
 
 
 def choose_steps(
-    box: tuple[int, ...], bindings: Sequence[Sequence[View]], tile: Tile, limits: Limits, max_work: int
+    box: tuple[int, ...], bindings: Sequence[Sequence[StridedView]], tile: Tile, limits: Limits, max_work: int
 ) -> tuple[int, ...]:
     """The extent of a block that fits the dispatch limit, `max_work` multiplies, and each binding's views."""
     most = (limits.workgroups, limits.workgroups * tile.rows, MAX_BLOCK_DEPTH, limits.workgroups * tile.columns)

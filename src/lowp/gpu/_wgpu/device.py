@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lowp.gpu._adapters import Adapter
-from lowp.gpu._device import UNIT, Buffer, Device, buffer_size
-from lowp.gpu._plan import Product, Program
+from lowp.gpu._device import UNIT, Device, DeviceBuffer, buffer_size
+from lowp.gpu._plan import BoxedProduct, DeviceProgram
 from lowp.gpu._tiles import Capacity
 from lowp.gpu._views import round_up
 from lowp.gpu._wgpu.adapters import find_adapters, import_wgpu
 from lowp.gpu._wgpu.blocks import Limits
-from lowp.gpu._wgpu.program import Dispatch, WgpuProgram, arrange
+from lowp.gpu._wgpu.program import ShaderDispatch, WgpuProgram, arrange
 from lowp.gpu._wgpu.source import Shader
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class WgpuDevice(Device):
     def arrange(self, b: np.ndarray) -> np.ndarray:
         return arrange(b)
 
-    def program(self, product: Product) -> Program:
+    def program(self, product: BoxedProduct) -> DeviceProgram:
         return WgpuProgram(self, product)
 
     def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -193,7 +193,7 @@ class WgpuDevice(Device):
             self._in_doubt = []
             self._submissions += 1
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+    def write(self, buffer: DeviceBuffer, data: np.ndarray) -> None:
         target = self._buffers[buffer.key]
         if data.size < _LARGE_BYTES:
             if self._held:  # wgpu writes before the next submission, and those may use this buffer's last contents
@@ -209,7 +209,7 @@ class WgpuDevice(Device):
             self._submit((staging, 0, target, start, size))
             self.finish()
 
-    def read(self, buffer: Buffer, nbytes: int) -> np.ndarray:
+    def read(self, buffer: DeviceBuffer, nbytes: int) -> np.ndarray:
         return self._read(self._buffers[buffer.key], nbytes)
 
     def _read(self, source: Any, nbytes: int) -> np.ndarray:
@@ -244,7 +244,7 @@ class WgpuDevice(Device):
             compute={"module": self._device.create_shader_module(code=shader.source), "entry_point": "main"},
         )
 
-    def _bind(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> _Command:
+    def _bind(self, dispatch: ShaderDispatch, buffers: Sequence[DeviceBuffer]) -> _Command:
         if dispatch.shader not in self._pipelines:
             self._pipelines[dispatch.shader] = self._compile(dispatch.shader)
         layout, pipeline = self._pipelines[dispatch.shader]
@@ -254,7 +254,7 @@ class WgpuDevice(Device):
         entries = [{"binding": slot, "resource": resource} for slot, resource in enumerate(resources)]
         return pipeline, self._device.create_bind_group(layout=layout, entries=entries), dispatch.grid
 
-    def dispatch(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> None:
+    def dispatch(self, dispatch: ShaderDispatch, buffers: Sequence[DeviceBuffer]) -> None:
         """Queues a dispatch. Its uniform is binding 0, and its windows on `buffers` follow."""
         key = (dispatch, *[buffers[window.place].key for window in dispatch.windows])
         command = self._commands.get(key)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lowp._spec.stages import FixedPoint, IntegerScale
-from lowp.gpu._device import UNIT, Buffer, buffer_size
-from lowp.gpu._plan import FloatProblem, Product, Program, flip_of
+from lowp.gpu._device import UNIT, DeviceBuffer, buffer_size
+from lowp.gpu._plan import BoxedProduct, DeviceProgram, FloatProblem, flip_of
 from lowp.gpu._tiles import Tile, Tiled, choose_tile
-from lowp.gpu._views import BATCH, Block, K, M, N, View, ceil_div, dense_view, result_blocks, round_up
+from lowp.gpu._views import BATCH, BoxBlock, K, M, N, StridedView, ceil_div, dense_view, result_blocks, round_up
 from lowp.gpu._wgpu.blocks import TOTAL_BYTES, choose_steps, count_dispatches
 from lowp.gpu._wgpu.kernels import Corrections
 from lowp.gpu._wgpu.source import Shader, finish_shader, product_shader
@@ -30,7 +30,7 @@ _A, _B, _C, _OUT, _TOTALS, _TABLES = range(6)
 _NO_OVERFLOW = np.zeros(4, np.uint8)
 
 
-class Window(NamedTuple):
+class BufferWindow(NamedTuple):
     """The bytes of one of a run's buffers that a dispatch sees, and the WGSL `View`s that find its elements there."""
 
     place: int
@@ -39,10 +39,12 @@ class Window(NamedTuple):
     views: bytes
 
 
-class Dispatch:
+class ShaderDispatch:
     """All of a dispatch but its buffers. The device remembers bind groups by this object's identity."""
 
-    def __init__(self, shader: Shader, uniform: Buffer, windows: Sequence[Window], grid: Sequence[int], work: int):
+    def __init__(
+        self, shader: Shader, uniform: DeviceBuffer, windows: Sequence[BufferWindow], grid: Sequence[int], work: int
+    ):
         self.shader = shader
         self.uniform = uniform
         self.windows = windows
@@ -58,7 +60,7 @@ def arrange(b: np.ndarray) -> np.ndarray:
     return padded.reshape(len(padded) // step, step, padded.shape[1]).swapaxes(1, 2)
 
 
-def _arithmetic(product: Product) -> tuple[tuple[str, ...], bytes]:
+def _arithmetic(product: BoxedProduct) -> tuple[tuple[str, ...], bytes]:
     """The files in shaders/ that do the product's arithmetic, and the fields of their `Options` after the views."""
     problem = product.problem
     if isinstance(problem, FloatProblem):
@@ -73,15 +75,15 @@ def _arithmetic(product: Product) -> tuple[tuple[str, ...], bytes]:
     return ("wide", "integers", file), struct.pack("=5I2i", *flips, width, is_signed, rounding, *code_limits)
 
 
-def _pack_view(view: View, start: int, block: Block) -> bytes:
+def _pack_view(view: StridedView, start: int, block: BoxBlock) -> bytes:
     # A stride that the block never takes may not fit 32 bits.
     reaches = view.reaches(block.extent)
     strides = [view.strides[axis] if reaches[axis] else 0 for axis in (BATCH, M, K, N)]
     return struct.pack("=5I12x", *strides, start)
 
 
-class WgpuProgram(Program):
-    def __init__(self, device: WgpuDevice, product: Product) -> None:
+class WgpuProgram(DeviceProgram):
+    def __init__(self, device: WgpuDevice, product: BoxedProduct) -> None:
         box, floats = product.box, not product.table
         self._device = device
         self._product = product
@@ -91,7 +93,7 @@ class WgpuProgram(Program):
         self._views = dict(product.views)
         if product.prepared:
             strides = (*[0] * (len(box) - 2), ceil_div(box[N], 4), 1)
-            self._views["b"] = View(4 * self._step * product.b.dtype.itemsize, strides, grain=(self._step, 4))
+            self._views["b"] = StridedView(4 * self._step * product.b.dtype.itemsize, strides, grain=(self._step, 4))
         if not floats:
             shape = (box[N],) if product.prepared else ()
             self._views["column_sums"] = dense_view(4, shape, len(box) - 3, constant_along=K)
@@ -103,7 +105,7 @@ class WgpuProgram(Program):
         self._out_size = buffer_size(product.nbytes)
         self._totals_size = buffer_size(self._steps[BATCH] * self._steps[M] * self._steps[N] * TOTAL_BYTES)
         self._overflow_message = product.overflow_message
-        self._loaded: tuple[list[Dispatch], list[Buffer]] | None = None
+        self._loaded: tuple[list[ShaderDispatch], list[DeviceBuffer]] | None = None
         tile = self._tile
         super().__init__(device, product, tile.name, (tile.rows, tile.columns), count_dispatches(box, self._steps))
 
@@ -114,7 +116,7 @@ class WgpuProgram(Program):
             return tile._replace(unrolled=False)  # Mesa takes seconds to compile the whole loop
         return tile
 
-    def run(self, a: Buffer, b: Buffer, c: Buffer | None) -> Buffer:
+    def run(self, a: DeviceBuffer, b: DeviceBuffer, c: DeviceBuffer | None) -> DeviceBuffer:
         device = self._device
         if self._loaded is None:
             self._loaded = self._load()
@@ -145,7 +147,7 @@ class WgpuProgram(Program):
             row_sums=bool(table["b_zero_point"].any()), column_sums=known is None and bool(table["a_zero_point"].any())
         )
 
-    def _load(self) -> tuple[list[Dispatch], list[Buffer]]:
+    def _load(self) -> tuple[list[ShaderDispatch], list[DeviceBuffer]]:
         product, box, steps, tile = self._product, self._product.box, self._steps, self._tile
         files, scalars = _arithmetic(product)
         table, corrections = self._table()
@@ -160,18 +162,18 @@ class WgpuProgram(Program):
             partial=self._split_depth,
             quad_width=width if aligned and width < 64 and not self._split_depth else None,
         )
-        dispatches: list[Dispatch] = []
-        tables: list[Buffer] = []
+        dispatches: list[ShaderDispatch] = []
+        tables: list[DeviceBuffer] = []
 
-        def add(shader: Shader, block: Block, windows: Sequence[Window]) -> None:
+        def add(shader: Shader, block: BoxBlock, windows: Sequence[BufferWindow]) -> None:
             batch, rows, depth, columns = block.extent[BATCH:]
             uniform = struct.pack("=4I", block.corner[K] == 0, rows, depth, columns)
             uniform += b"".join(window.views for window in windows) + scalars
             grid = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows), batch
             held = self._device.holding(np.frombuffer(uniform, np.uint8))
-            dispatches.append(Dispatch(shader, held, windows, grid, math.prod(block.extent)))
+            dispatches.append(ShaderDispatch(shader, held, windows, grid, math.prod(block.extent)))
 
-        def operands(block: Block) -> list[Window]:
+        def operands(block: BoxBlock) -> list[BufferWindow]:
             return [self._window(_A, "a", block), self._window(_B, "b", block)]
 
         for block in result_blocks(box, steps):
@@ -186,16 +188,16 @@ class WgpuProgram(Program):
                 add(shader, block, [*operands(block), result, last])
         return dispatches, tables
 
-    def _window(self, place: int, name: str, block: Block) -> Window:
+    def _window(self, place: int, name: str, block: BoxBlock) -> BufferWindow:
         view = self._views[name]
         if name in ("a", "b") and not block.extent[K]:  # nothing is read, and the buffer holds nothing
-            return Window(place, 0, UNIT, _pack_view(view, 0, block))
+            return BufferWindow(place, 0, UNIT, _pack_view(view, 0, block))
         first = view.start(block.corner) * view.itemsize
         offset = first - first % self._device.limits.binding_alignment
         end = round_up(first + view.span(block.extent) * view.itemsize, UNIT)
-        return Window(place, offset, end - offset, _pack_view(view, (first - offset) // view.itemsize, block))
+        return BufferWindow(place, offset, end - offset, _pack_view(view, (first - offset) // view.itemsize, block))
 
-    def _upload_table(self, table: dict[str, np.ndarray], block: Block, tables: list[Buffer]) -> Window:
+    def _upload_table(self, table: dict[str, np.ndarray], block: BoxBlock, tables: list[DeviceBuffer]) -> BufferWindow:
         """Adds a block's WGSL `Table` to `tables`: the overflow flag, then the block's part of each small array."""
         parts, views, start = [np.zeros(1, np.int32)], b"", 0
         for name, values in table.items():
@@ -204,9 +206,9 @@ class WgpuProgram(Program):
             views += _pack_view(view, start, block)
             start += len(parts[-1])
         tables.append(self._device.holding(np.concatenate(parts, dtype=np.int32)))
-        return Window(_TABLES + len(tables) - 1, 0, tables[-1].size, views)
+        return BufferWindow(_TABLES + len(tables) - 1, 0, tables[-1].size, views)
 
-    def _totals(self, block: Block) -> Window:
+    def _totals(self, block: BoxBlock) -> BufferWindow:
         shape = (block.extent[BATCH], block.extent[M], block.extent[N])
         view = dense_view(TOTAL_BYTES, shape, len(block.extent) - 3, constant_along=K)
-        return Window(_TOTALS, 0, self._totals_size, _pack_view(view, 0, block))
+        return BufferWindow(_TOTALS, 0, self._totals_size, _pack_view(view, 0, block))

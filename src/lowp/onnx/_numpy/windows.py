@@ -10,10 +10,10 @@ import numpy as np
 
 from lowp.onnx._node import Node
 from lowp.onnx._numpy.evaluator import Operator
-from lowp.onnx._windows import Axis, kept_parts, window_axes, with_ceil_mode
+from lowp.onnx._windows import WindowAxis, kept_parts, window_axes, with_ceil_mode
 
 
-def _taps(axes: Sequence[Axis], counts: Sequence[int]) -> Iterator[list[slice]]:
+def _taps(axes: Sequence[WindowAxis], counts: Sequence[int]) -> Iterator[list[slice]]:
     """For each tap in C order, the pixels of the padded image that it meets in `counts` windows."""
     for tap in itertools.product(*(range(axis.taps) for axis in axes)):
         starts = [index * axis.dilation for index, axis in zip(tap, axes, strict=True)]
@@ -21,7 +21,7 @@ def _taps(axes: Sequence[Axis], counts: Sequence[int]) -> Iterator[list[slice]]:
         yield [slice(start, start + n * step, step) for start, n, step in zip(starts, counts, steps, strict=True)]
 
 
-def _counts(axes: Sequence[Axis], padded_sizes: Sequence[int]) -> list[int]:
+def _counts(axes: Sequence[WindowAxis], padded_sizes: Sequence[int]) -> list[int]:
     if any(size < axis.span for axis, size in zip(axes, padded_sizes, strict=True)):
         spans = tuple(axis.span for axis in axes)
         raise ValueError(f"a window of {spans} does not fit padded sizes of {padded_sizes}; feed a larger input")

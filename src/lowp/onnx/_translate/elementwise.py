@@ -22,7 +22,7 @@ from lowp.onnx._translate.rounded import Linear
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import (
     NoGraphForm,
-    Sizes,
+    SizeArray,
     Value,
     are_sizes,
     entries,
@@ -145,7 +145,7 @@ def of_floats(node: Node, x: Value) -> Value:
 @translates("Abs", "Neg", "Not")
 def unary(node: Node, x: Value) -> Value:
     function: Any = {"Abs": abs, "Neg": operator.neg, "Not": operator.invert}[node.kind]
-    if not isinstance(x, Sizes):
+    if not isinstance(x, SizeArray):
         return function(tensor(x))
     return _on_sizes(partial(operator.eq, 0) if node.kind == "Not" else function, x.dtype, x)
 
@@ -177,8 +177,8 @@ def cast(node: Node, x: Value, like: Value | None = None) -> Value:
         return x
     if isinstance(x, Sums) and dtype == FLOAT32:
         return replace(x, is_cast=True)
-    if isinstance(x, Sizes) and dtype in (INT32, INT64):
-        return Sizes(x.entries, dtype)
+    if isinstance(x, SizeArray) and dtype in (INT32, INT64):
+        return SizeArray(x.entries, dtype)
     return tensor(x).cast(dtype)
 
 

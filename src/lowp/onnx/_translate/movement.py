@@ -22,7 +22,7 @@ from lowp.onnx._translate.values import (
     Deferred,
     Encoding,
     NoGraphForm,
-    Sizes,
+    SizeArray,
     Value,
     are_sizes,
     entries,
@@ -36,7 +36,7 @@ from lowp.onnx._translate.values import (
 
 def rearranged(x: Value, move: Callable[[Tensor], Tensor], follow: Callable[[int], int | None] | None = None) -> Value:
     """`move` applied to `x`. `follow` says where an axis goes if it stays whole, so that its scales can go with it."""
-    if isinstance(x, Sizes):
+    if isinstance(x, SizeArray):
         places = move(constant(np.arange(x.entries.size).reshape(x.entries.shape))).value
         if places is not None:
             return from_sizes(x.entries.ravel()[places], x.dtype)
@@ -204,7 +204,7 @@ def gathered(x: Value, places: Tensor, axis: int = 0) -> Value:
 
 
 @dataclass(eq=False)
-class Joined(Deferred):
+class JoinedCodes(Deferred):
     """Codes with different scales, side by side. Quantizing each part by itself needs no float copy of the whole."""
 
     parts: Sequence[Dequantized]
@@ -230,7 +230,7 @@ def concat(node: Node, *parts: Any) -> Value:
         return build.concatenate([tensor(part) for part in parts], axis)
     if all(part.encoding.is_same(first.encoding) for part in parts):
         return Dequantized(build.concatenate([part.codes for part in parts], axis), first.encoding)
-    return Joined(parts, axis)
+    return JoinedCodes(parts, axis)
 
 
 @translates("Pad")

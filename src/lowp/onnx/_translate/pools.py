@@ -16,12 +16,12 @@ from lowp.onnx._translate.codes import Dequantized, has_one_scale, quantized, sp
 from lowp.onnx._translate.movement import channels_first, channels_last
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import Deferred, Encoding, Value, real, tensor
-from lowp.onnx._windows import Axis, plane, window_axes, with_ceil_mode
+from lowp.onnx._windows import WindowAxis, plane, window_axes, with_ceil_mode
 
 _MOST_PIXELS_IN_INT32 = 2**31 // 256
 
 
-def _pool(kind: Literal["sum", "max"], x: Tensor, axes: Sequence[Axis]) -> Tensor:
+def _pool(kind: Literal["sum", "max"], x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """Of a tensor with channels last. Other than two axes go one at a time."""
     if len(axes) == 2:
         return build.pool(kind, x, [axis.taps for axis in axes], **plane(axes))
@@ -33,7 +33,7 @@ def _pool(kind: Literal["sum", "max"], x: Tensor, axes: Sequence[Axis]) -> Tenso
     return x
 
 
-def _geometry(node: Node, x: Value) -> tuple[list[int], list[Axis], list[Axis]]:
+def _geometry(node: Node, x: Value) -> tuple[list[int], list[WindowAxis], list[WindowAxis]]:
     """The spatial sizes, the node's axes, and those padded for its ceil mode."""
     sizes, kernel = list(x.shape[2:]), node.attribute("kernel_shape")
     axes = window_axes(node, sizes, kernel)

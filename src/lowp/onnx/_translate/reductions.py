@@ -15,7 +15,7 @@ from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import split_inputs
 from lowp.onnx._translate.movement import listed
 from lowp.onnx._translate.table import translates
-from lowp.onnx._translate.values import NoGraphForm, Sizes, Value, from_sizes, integers, real, sizes, tensor
+from lowp.onnx._translate.values import NoGraphForm, SizeArray, Value, from_sizes, integers, real, sizes, tensor
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -60,7 +60,7 @@ def reduction(node: Node, x: Value, axes: Value | None = None) -> Value:
 
 @translates("ReduceProd")
 def product_of_sizes(node: Node, x: Value, axes: Value | None = None) -> Value:
-    if not isinstance(x, Sizes) or _chosen_axes(node, x, axes) != [0] or x.ndim != 1:
+    if not isinstance(x, SizeArray) or _chosen_axes(node, x, axes) != [0] or x.ndim != 1:
         raise NoGraphForm
     product = count(sizes(x))
     return from_sizes([product] if node.attribute("keepdims", 1) else product, x.dtype)

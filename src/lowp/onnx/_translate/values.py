@@ -95,7 +95,7 @@ class Light(Deferred):
 
 
 @dataclass(eq=False)
-class Sizes(Light):
+class SizeArray(Light):
     """A few integers, some of them symbolic: a shape, or what is computed from one."""
 
     entries: np.ndarray  # of objects
@@ -116,17 +116,17 @@ class Sizes(Light):
 
 def from_sizes(entries: Any, dtype: Any = np.int64) -> Value:
     array = np.array(entries, object)
-    return array.astype(dtype) if is_fixed(array.flat) else Sizes(array, np.dtype(dtype))
+    return array.astype(dtype) if is_fixed(array.flat) else SizeArray(array, np.dtype(dtype))
 
 
 def are_sizes(*values: Value) -> bool:
     """Whether an operator on these is arithmetic on shapes."""
-    return all(isinstance(x, Sizes | np.ndarray) for x in values) and any(isinstance(x, Sizes) for x in values)
+    return all(isinstance(x, SizeArray | np.ndarray) for x in values) and any(isinstance(x, SizeArray) for x in values)
 
 
 def entries(value: Value) -> np.ndarray:
     """Integers that are known or symbolic, as an array of objects. Those of an input become new symbols."""
-    if isinstance(value, Sizes):
+    if isinstance(value, SizeArray):
         return value.entries
     if isinstance(value, np.ndarray) or value.dtype not in (INT32, INT64) or traced(count(value.shape)) > _MOST_NUMBERS:
         return known(value).astype(object)
@@ -245,7 +245,7 @@ def known(value: Value) -> np.ndarray:
     """The array itself. The graph then holds only for the feeds and sizes that it came from."""
     if isinstance(value, np.ndarray):
         return value
-    if isinstance(value, Sizes):
+    if isinstance(value, SizeArray):
         return np.array([int(size) for size in value.entries.flat], value.dtype).reshape(value.entries.shape)
     result = tensor(value)
     if result.value is not None:

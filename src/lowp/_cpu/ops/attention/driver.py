@@ -47,7 +47,7 @@ class Row(Record, mutable=True):
     factor: Integer  # a float32 lies here: the greatest score, and then the weights' sum
 
 
-class Attention(Record):
+class AttentionJob(Record):
     grid: Grid
     heads: Moves  # of those that share their keys
     queries: Moves
@@ -78,13 +78,13 @@ class Attention(Record):
 
 
 class AttentionTask(Task):
-    job: Attention
+    job: AttentionJob
 
 
 class _Mix(Signature):
     """Adds to the sums of some of a band's rows their weights times the values, for the keys from `start` to `end`."""
 
-    job: Attention
+    job: AttentionJob
     values: Pointer
     values_stride: Integer
     top: Integer
@@ -107,7 +107,7 @@ class _Panels:
                 multiply(a_column_stride=F32.size, **operands)
 
 
-def _sums_stride(isa: Isa, job: Attention) -> Value:
+def _sums_stride(isa: Isa, job: AttentionJob) -> Value:
     return F32.size * job.width.round_up(isa.lanes)
 
 
@@ -138,18 +138,18 @@ def _move_floats(isa: Isa, target: Value, source: Value, count: Value, factor: V
             (target + offset).store(values if factor is None else values * factor)
 
 
-def _clear_sums(isa: Isa, job: Attention, top: Operand, count: Operand) -> None:
+def _clear_sums(isa: Isa, job: AttentionJob, top: Operand, count: Operand) -> None:
     code, stride = job.pointer.code, _sums_stride(isa, job)
     with code.loop(stride * top, stride * (top + count), isa.vector_bytes) as offset:
         (job.sums + offset).store(code.value(0, F32 * isa.lanes))
 
 
-def _panel_of_keys(isa: Isa, job: Attention, left: Value) -> Runs:
+def _panel_of_keys(isa: Isa, job: AttentionJob, left: Value) -> Runs:
     columns = (job.keys - left).min(panel_columns(isa)).round_up(isa.lanes)
     return Runs(job.packed_keys + job.keeps_keys * F32.size * job.depth * left, F32.size * columns)
 
 
-def _pack_keys(isa: Isa, job: Attention, keys: Value, left: Value) -> None:
+def _pack_keys(isa: Isa, job: AttentionJob, keys: Value, left: Value) -> None:
     columns = (job.keys - left).min(panel_columns(isa))
     pack(isa, job.key, _panel_of_keys(isa, job, left), keys + left * job.key.column_stride, job.depth, columns)
 
@@ -157,7 +157,7 @@ def _pack_keys(isa: Isa, job: Attention, keys: Value, left: Value) -> None:
 class _Band:
     """It starts by gathering its queries, and finding the keys that any row sees and those that all do."""
 
-    def __init__(self, isa: Isa, job: Attention, at: Position, top: Value) -> None:
+    def __init__(self, isa: Isa, job: AttentionJob, at: Position, top: Value) -> None:
         self._isa, self._job, self._code = isa, job, top.code
         code, self._count = top.code, (at.row + at.rows - top).min(BAND_ROWS)
         self._any_start, self._any_end = code.variable(job.keys), code.variable(0)
@@ -241,7 +241,7 @@ class _Band:
             _move_floats(isa, row.out, sums, job.width, factor=code.value(1, F32) / total)
 
 
-def _values(isa: Isa, job: Attention, first: Value) -> Runs:
+def _values(isa: Isa, job: AttentionJob, first: Value) -> Runs:
     """A matrix's values, in rows of whole vectors."""
     code, copies, stride = first.code, job.copies_values != 0, _sums_stride(isa, job)
     with code.when(copies):

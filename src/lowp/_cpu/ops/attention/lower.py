@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, copier
 from lowp._cpu.llvm.ir import F32
-from lowp._cpu.ops.attention.driver import BAND_ROWS, Attention, AttentionTask, Moves, Row, attention, panel_columns
+from lowp._cpu.ops.attention.driver import BAND_ROWS, AttentionJob, AttentionTask, Moves, Row, attention, panel_columns
 from lowp._cpu.ops.attention.softmax import LANES
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Blocks, threads_for
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch
@@ -65,7 +65,7 @@ def lower(
     copies_values = (width % isa.lanes != 0) | (has_many_bands & (value_stride != sums_stride))
     packed_keys = where(has_many_bands, keys, smaller(keys, panel_columns(isa)))
     scores_stride = row_stride(F32.size * round_up(keys, LANES))
-    job = Attention(
+    job = AttentionJob(
         grid=blocks.grid(Moves, [moves(1, key_heads, rows=group), moves(0, batch)]),
         heads=Moves(**moves(1, group, moves_keys=False)),
         queries=Moves(**moves(2, queries, moves_keys=False)),

@@ -15,7 +15,7 @@ class TileOfHeight(Record):
     tile: Tile
 
 
-class BlockProduct(Record):
+class BlockProductJob(Record):
     grid: Grid
     rounded: Pointer
     row_bytes: Integer  # of `rounded`, like the next
@@ -38,7 +38,7 @@ class BlockProduct(Record):
 
 
 class BlockTask(Task):
-    job: BlockProduct
+    job: BlockProductJob
 
 
 def _copy_vectors(isa: Isa, target: Value, source: Value) -> None:
@@ -47,7 +47,7 @@ def _copy_vectors(isa: Isa, target: Value, source: Value) -> None:
         (target + offset).store((source + offset).load(F32 * isa.lanes))
 
 
-def _write_out(isa: Isa, job: BlockProduct, corner: Value, rows: Value, columns: Value) -> None:
+def _write_out(isa: Isa, job: BlockProductJob, corner: Value, rows: Value, columns: Value) -> None:
     code, totals_stride = corner.code, F32.size * panel_columns(isa)
     whole, ragged = code.either(columns >= panel_columns(isa))
     with whole, code.loop(0, rows) as row:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowp._cpu.llvm.ir import F32
-from lowp._cpu.ops.block_product.driver import BlockProduct, BlockTask, TileOfHeight, block_driver
+from lowp._cpu.ops.block_product.driver import BlockProductJob, BlockTask, TileOfHeight, block_driver
 from lowp._cpu.ops.block_product.panels import Panels, tile_shape
 from lowp._cpu.ops.block_product.rounding import RUNS_AT_ONCE, RoundedRun, Rounding, RoundingTask, round_rows
 from lowp._cpu.ops.block_product.tile import block_tile, block_unpacker
@@ -99,7 +99,7 @@ def _product(
         options = [Code(block_tile, isa, (packed, height, True)), Code(block_tile, isa, (unpacked, height, False))]
         return TileOfHeight(tile=chosen(unpacks, options) if height in heights else None)
 
-    job = BlockProduct(
+    job = BlockProductJob(
         grid=blocks.grid(Axis, [], rows),
         rounded=rounded,
         row_bytes=row_bytes,

@@ -44,7 +44,7 @@ class Header:
         return self._kept[term, strip] if self._kept else self._load(term, strip)
 
 
-class Run:
+class PanelRun:
     """One run of a panel, and the `header` of its group."""
 
     def __init__(self, isa: Isa, form: Format, start: Value, header: Header, table: Value) -> None:
@@ -89,17 +89,17 @@ class Run:
 
 
 @contextmanager
-def each_run(isa: Isa, form: Format, panel: OnPanel, keeps_headers: bool) -> Iterator[Run]:
+def each_run(isa: Isa, form: Format, panel: OnPanel, keeps_headers: bool) -> Iterator[PanelRun]:
     """A loop over the runs."""
     code, columns, place = panel.code, panel_columns(isa), panel.code.variable(panel.weights)
     if not form.group_bytes:
         with code.loop(0, panel.runs):
-            yield Run(isa, form, place.get(), Header(isa, form, panel.weights, keeps=False), panel.table)
+            yield PanelRun(isa, form, place.get(), Header(isa, form, panel.weights, keeps=False), panel.table)
             place.set(place + columns * form.run_bytes)
         return
     with code.loop(0, panel.runs, panel.group_runs) as first:
         header = Header(isa, form, place.get(), keeps_headers)
         place.set(place + columns * form.header_bytes)
         with code.loop(0, (panel.runs - first).min(panel.group_runs)):
-            yield Run(isa, form, place.get(), header, panel.table)
+            yield PanelRun(isa, form, place.get(), header, panel.table)
             place.set(place + columns * form.run_bytes)

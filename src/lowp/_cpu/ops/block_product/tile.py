@@ -10,7 +10,7 @@ from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Pointer
 from lowp._cpu.ops.block_product.dots import Quads, Sum, new_sum
 from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
-from lowp._cpu.ops.block_product.reading import OFFSET, SCALE, OnPanel, Run, each_run
+from lowp._cpu.ops.block_product.reading import OFFSET, SCALE, OnPanel, PanelRun, each_run
 from lowp._cpu.ops.block_product.rounding import RoundedRun
 from lowp._spec.blocks import QUAD, RUN
 
@@ -35,7 +35,7 @@ def _add_quad(sums: list[list[Sum]], x: Sequence[Quads], quad: int, codes: Seque
             total.add(strip, activations)
 
 
-def _segment_sums(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
+def _segment_sums(isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
     """Each row's sums, for each strip."""
     strips, count, x = range(tile_shape(isa).strips), form.segment // QUAD, [Quads(isa, row.codes) for row in rows]
     sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in rows]
@@ -57,7 +57,9 @@ def _segment_sums(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], 
     return sums
 
 
-def _add_segment(isa: Isa, form: Format, run: Run, rows: Sequence[RoundedRun], segment: int, totals: Value) -> None:
+def _add_segment(
+    isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedRun], segment: int, totals: Value
+) -> None:
     """The float steps that docs/blocks.md promises."""
     sums, strips = _segment_sums(isa, form, run, rows, segment), range(tile_shape(isa).strips)
     scaled = []

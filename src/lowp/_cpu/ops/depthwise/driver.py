@@ -62,7 +62,7 @@ class Ring(Record):
     taps: Pointer  # for each column of taps, two int64: its phase, and its pixel within that
 
 
-class Depthwise(Record):
+class DepthwiseJob(Record):
     source: LineCopier
     down: Slide
     across: Slide
@@ -82,13 +82,13 @@ class Depthwise(Record):
 
 
 class DepthwiseTask(Task):
-    job: Depthwise
+    job: DepthwiseJob
 
 
 class MultiplyLine(Signature):
     """One line of results, into scratch, from each tap's run of `size` values."""
 
-    job: Depthwise
+    job: DepthwiseJob
     worker: Worker
     size: Integer
     channel: Integer

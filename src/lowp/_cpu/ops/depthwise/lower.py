@@ -77,7 +77,7 @@ class DepthwiseFilters:
         overrun = driver.tile_bundles(isa) * bundle * blocks.channels + isa.vector_bytes  # of a line's last tile
         size, shift = driver.element_bytes(self._group), copy_shift(isa, self._group, x.layout.dtype)
         phase_elements = (blocks.pixels + plan.phases(window)[1]) * blocks.channels
-        job = driver.Depthwise(
+        job = driver.DepthwiseJob(
             source=LineCopier.of(isa, x, size, shift, zero, phase_elements, multiplier=n // x.layout.shape[3]),
             down=Slide.of(window, 0, x.layout),
             across=Slide.of(window, 1, x.layout),

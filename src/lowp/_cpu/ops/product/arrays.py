@@ -8,7 +8,7 @@ from lowp._cpu.kernels import Kernel
 from lowp._cpu.layout import Layout, Walk, walk
 from lowp._cpu.ops.epilogue import Epilogue
 from lowp._cpu.ops.product import small
-from lowp._cpu.ops.product.lower import Product
+from lowp._cpu.ops.product.lower import PlannedProduct
 from lowp._cpu.ops.product.weights import PackedWeights
 from lowp._cpu.program import Array, Dispatch, Machine, Number
 from lowp._spec.symbols import is_one
@@ -18,7 +18,7 @@ _LEAST_ROWS_TO_TRANSPOSE = 16  # a guess
 
 class Lowered(NamedTuple):
     dispatch: Dispatch
-    product: Product | None  # None for small products
+    product: PlannedProduct | None  # None for small products
 
 
 def rows_may_be_late(b_shape: tuple[int, ...], is_packed: bool, epilogue: Epilogue) -> bool:
@@ -45,7 +45,7 @@ def lower(
             return Lowered(small.lower(kernel.isa, machine, path, a, b, epilogue, out), None)
         if is_one(n) and not epilogue.weight_terms.zero_column_stride:
             path, a, b, epilogue, out = _with_more_columns(path, a, b, epilogue, out)
-    product = Product(kernel.for_bytes, machine, path, a, b, epilogue, out)
+    product = PlannedProduct(kernel.for_bytes, machine, path, a, b, epilogue, out)
     return Lowered(product.dispatch(late_rows), product)
 
 

@@ -26,7 +26,7 @@ class Word(Record):
     value: Integer
 
 
-class Rows(Record):
+class RowsJob(Record):
     grid: Grid
     starts: Pointer  # of each operand, then of scratch for each node that is kept, then for `lane_sums`
     axes: Pointer  # for the columns, the rows and each batch axis: its length, then each operand's stride
@@ -35,7 +35,7 @@ class Rows(Record):
 
 
 class RowsTask(Task):
-    job: Rows
+    job: RowsJob
 
 
 def in_memory(dtype: str) -> Type:

@@ -69,7 +69,7 @@ class RowKernel:
         )
         kept = m * self._width if self._across else round_up(n, LANES)
         scratch = [kept * size for size in self._kept_bytes] + [LANES * self._width * F32.size] * self._lane_sums
-        job = driver.Rows(
+        job = driver.RowsJob(
             grid=grid,
             starts=[driver.Start(data=start) for start in (*starts, *map(Scratch, scratch))],
             axes=[driver.Word(value=word) for axis in axes for word in axis],

@@ -6,12 +6,12 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import Module
 from lowp._cpu.llvm.records import Integer, Pointer
 from lowp._cpu.ops.blocks import Axis, Position
-from lowp._cpu.ops.rows.driver import KernelCode, Rows, RowsTask
+from lowp._cpu.ops.rows.driver import KernelCode, RowsJob, RowsTask
 from lowp._cpu.ops.rows.expression import Expression
 from lowp._cpu.program import Task
 
 
-class Sequel(Rows):
+class Sequel(RowsJob):
     """Its grid is the layer's. The layer's matrices, one under another, are the row kernel's one matrix."""
 
     layer: Task

@@ -29,7 +29,7 @@ _BLOCK_SHARE_OF_L2, _LEAST_BLOCK_PATCHES, _MOST_BLOCK_PATCHES, _PATCH_UNIT = 2, 
 _CYCLES_PER_INPUT_VECTOR, _CYCLES_PER_OUTPUT_VECTOR, _CYCLES_PER_PATCH = 130, 160, 150
 
 
-class Form(NamedTuple):
+class WinogradForm(NamedTuple):
     micro: RegisterTile
     channels: int
     n: int
@@ -84,7 +84,7 @@ def suits(window: Window, groups: int) -> bool:
     return window.size == (3, 3) and window.stride == window.dilation == (1, 1) and groups == 1
 
 
-def prove(form: Form, centred: np.ndarray, padding: int) -> Form | None:
+def prove(form: WinogradForm, centred: np.ndarray, padding: int) -> WinogradForm | None:
     """`form` with the fewest slices whose sums fit, for inputs from 0 to 255 and `padding`; None if there is none."""
     low, high = min(padding, 0), max(padding, 255)
     if max(-low, high) * transforms.INPUT_GROWTH > INT16[1]:
@@ -103,7 +103,7 @@ def prove(form: Form, centred: np.ndarray, padding: int) -> Form | None:
     return None
 
 
-def _plan(form: Form, machine: Machine, out_shape: tuple[int, ...], bytes_per_patch: int) -> Blocks:
+def _plan(form: WinogradForm, machine: Machine, out_shape: tuple[int, ...], bytes_per_patch: int) -> Blocks:
     micro, patches, cycles = form.micro, patch_count(out_shape), form.cycles(out_shape)
     sharing = sharing_of_two(cycles, machine.threads)
     cached = machine.l2_bytes // _BLOCK_SHARE_OF_L2 // bytes_per_patch
@@ -124,7 +124,7 @@ def _odd_lines(nbytes: int) -> int:
 
 
 def lower(
-    form: Form,
+    form: WinogradForm,
     machine: Machine,
     window: Window,
     weights: PackedWeights,
