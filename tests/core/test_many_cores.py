@@ -20,6 +20,8 @@ from lowp._cpu.program import Machine
 from lowp._cpu.runtime.link import Image
 from lowp._graph import build
 from lowp._graph.model import Model
+from lowp._graph.operators.attention import attend
+from lowp._graph.operators.float_convolution import float_convolution
 from lowp._graph.tensor import constant, placeholder
 from lowp._spec.symbols import Assumptions, Trace
 
@@ -142,6 +144,10 @@ GRAPHS = {
     "float product": on_floats(lambda x: build.matmul(x, build.transpose(x, (0, 2, 1)))),
     "pool": on_floats(lambda x: build.pool("max", build.reshape(x, (x.shape[0], 1, *x.shape[1:])), (1, 2))),
     "gather": gathering,
+    "attention": lambda heads, tokens, _: on_floats(lambda x: attend(x, x, x, 0.125))(1, heads, 4 * tokens, 64),
+    "float convolution": lambda *size: on_floats(lambda x: float_convolution(x, np.ones((200, 2, 2, 8), F32)))(
+        *size, 8
+    ),
     "block product": lambda a, b, _: on_floats(lambda x: build.block_product(x, block_arrays()))(a * b, 256),
 }
 

@@ -7,9 +7,9 @@ from lowp._cpu.kernels.copy import Matrix, copier
 from lowp._cpu.llvm.ir import F32
 from lowp._cpu.ops.attention.driver import BAND_ROWS, AttentionJob, AttentionTask, Moves, Row, attention, panel_columns
 from lowp._cpu.ops.attention.softmax import LANES
-from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Blocks, threads_for
+from lowp._cpu.ops.blocks import Blocks, Cut, split
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch
-from lowp._cpu.sizes import even_part, parts, round_up, row_stride
+from lowp._cpu.sizes import parts, round_up, row_stride
 from lowp._spec.attention import Zeroed
 from lowp._spec.symbols import smaller, where
 
@@ -17,17 +17,13 @@ from lowp._spec.symbols import smaller, where
 _CYCLES_PER_ROW = 100
 _CYCLES_TO_WEIGH_VECTOR = 12
 _ROWS_TO_PACK = 3  # packing the keys takes as long as this many rows do
-_TASKS_PER_THREAD = 4
+_LEAST_TASK_ROWS = 16 * _ROWS_TO_PACK  # each task packs its keys again
 
 
 def _blocks(isa: Isa, machine: Machine, matrices: int, m: int, keys: int, floats_per_key: int) -> Blocks:
     row_cycles = parts(keys, isa.lanes) * (floats_per_key // 2 + _CYCLES_TO_WEIGH_VECTOR) + _CYCLES_PER_ROW
     cycles = matrices * (m + _ROWS_TO_PACK) * row_cycles
-    threads = threads_for(cycles, machine.threads)
-    # Threads take whole matrices if they can, since each task packs its keys again.
-    shares = where((matrices % threads == 0) | (matrices >= _TASKS_PER_THREAD * threads), 1, threads)
-    rows = even_part(m, CYCLES_PER_TASK // row_cycles, BAND_ROWS, shares)
-    return Blocks(matrices, m, 1, rows, 1, cycles, threads, row_unit=BAND_ROWS)
+    return split(cycles, machine.threads, matrices, Cut(m, unit=BAND_ROWS, least=_LEAST_TASK_ROWS))
 
 
 def lower(
