@@ -8,7 +8,7 @@ from child import in_child
 from guards import GuardedPolicy
 from onnx_models.building import MICROSOFT, codes, model, node, runtime, scales
 
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp._graph import functions, reference
 from lowp._graph.model import Model
 from lowp._graph.operators.recurrence import Matrix, recurrence

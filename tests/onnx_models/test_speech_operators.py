@@ -8,7 +8,7 @@ from child import in_child
 from guards import GuardedPolicy
 from onnx_models.building import MICROSOFT, codes, on_lowp, on_runtime, one_node, parsed, runtime
 
-from lowp._cpu.runtime import memory
+from lowp._cpu import memory
 from lowp.onnx import Session
 from lowp.onnx._translate.resize import _as_ratio
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp import _store
+from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.rows.expression import Node
 from lowp._cpu.ops.rows.primitives import Primitives
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task
-from lowp._cpu.runtime import memory
 from lowp._cpu.sizes import parts, round_up
 from lowp._spec.symbols import where
 

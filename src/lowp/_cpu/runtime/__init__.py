@@ -1,5 +1,1 @@
 """Running a program: linking it, the loop over its dispatches, and the threads that share each one."""
-
-from lowp._cpu import memory
-
-__all__ = ["memory"]
