@@ -40,6 +40,22 @@ class Neon(Isa):
     a_is_unsigned = False  # smull, sdot and smmla all want both operands signed
     pairs_interleave = False
 
+    def in_order(self, sums: Value) -> Value:
+        """Keeps LLVM from regrouping the work around `sums`, which takes more registers than there are."""
+        return sums.code.assembly("", "=w,0", sums.type, sums)
+
+    def byte_products(self, a: Value, b: Value) -> tuple[Value, ...]:
+        """The products of signed bytes, as a vector of int16 for each half."""
+        return tuple(instruction("smull", I16 * 8, *halves) for halves in zip(a.split(8), b.split(8), strict=True))
+
+    def widen_pairs(self, vectors: Sequence[Value]) -> list[Value]:
+        """Each vector of int16 as the int32 sums of its neighbouring lanes."""
+        return [widening_instruction("saddlp", I32 * self.lanes, vector) for vector in vectors]
+
+    def add_neighbours(self, low: Value, high: Value) -> Value:
+        """The sums of neighbouring lanes of `low`, and then those of `high`."""
+        return instruction("addp", low.type, low, high)
+
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
         products = [instruction("smull", I16 * 8, a[half], b[half]) for half in (slice(8), slice(8, 16))]
         pairs = [widening_instruction("saddlp", sums.type, half) for half in products]

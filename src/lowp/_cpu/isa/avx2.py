@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowp._cpu.isa.x86 import X86
-from lowp._cpu.llvm.ir import I8, I16, Value
+from lowp._cpu.llvm.ir import BOOL, I8, I16, Value
 
 
 class Avx2(X86):
@@ -15,6 +15,14 @@ class Avx2(X86):
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         name = "pmaddubs.w" if self.lanes == 16 else "pmadd.ub.sw"
         return signed.code.call(self._intrinsic(name), I16 * (2 * self.lanes), unsigned, signed)
+
+    def move_signs(self, a: Value, b: Value) -> tuple[Value, Value]:
+        """Bytes with the same products as `a` and `b`, of which the first are unsigned. No `b` may be -128."""
+        if self.lanes == 8 and "avx2" in self.features:
+            b = b.code.call("llvm.x86.avx2.psign.b", b.type, b, a)
+        else:
+            b = (a < 0).select(-b, b)
+        return a.code.call(f"llvm.abs.{a.type.suffix}", a.type, a, a.code.value(0, BOOL)), b
 
     def dot_quads(self, sums: Value, a: Value, b: Value) -> Value:
         # -a * b is |a| * ~b + |a| for a positive a. A pair of products fits int16 once it is negated.

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from lowp._cpu.isa.arm import instruction, widening_instruction
+from lowp._cpu.isa.arm import Neon
 from lowp._cpu.isa.avx2 import Avx2
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.isa.x86 import X86
-from lowp._cpu.llvm.ir import BOOL, I8, I16, I32, Value
+from lowp._cpu.llvm.ir import I8, I32, Value
 from lowp._cpu.ops.block_product.panels import Format
 from lowp._spec.blocks import LARGEST_X
 from lowp._spec.checks import INT16
-
-
-def _in_order_on_arm(sums: Value) -> Value:
-    """Keeps LLVM from regrouping the work around `sums`, which takes more registers than there are."""
-    return sums.code.assembly("", "=w,0", sums.type, sums)
 
 
 class Sum:
@@ -51,8 +46,10 @@ class _Quads(Sum):
 class _ByLane(Sum):
     """sdot, which takes x as a lane of a vector."""
 
+    isa: Neon
+
     def add(self, codes: Value, x: Value) -> None:
-        self.wide = _in_order_on_arm(self.isa.dot_quads(self.wide, x, codes))
+        self.wide = self.isa.in_order(self.isa.dot_quads(self.wide, x, codes))
 
 
 class _Narrow(Sum):
@@ -93,11 +90,7 @@ class _Pairs(_Narrow):
 
     def multiply(self, codes: Value, x: Value) -> tuple[Value, ...]:
         if self.form.is_signed(self.isa):
-            if self.isa.lanes == 8 and "avx2" in self.isa.features:
-                x = x.code.call("llvm.x86.avx2.psign.b", x.type, x, codes)
-            else:
-                x = (codes < 0).select(-x, x)
-            codes = codes.code.call(f"llvm.abs.{codes.type.suffix}", codes.type, codes, codes.code.value(0, BOOL))
+            codes, x = self.isa.move_signs(codes, x)
         return (self.isa.byte_pairs(codes, x),)
 
     def keep(self, narrow: Value) -> Value:
@@ -111,16 +104,17 @@ class _Pairs(_Narrow):
 class _Long(_Narrow):
     """smlal, on each half of a vector."""
 
+    isa: Neon
+
     def multiply(self, codes: Value, x: Value) -> tuple[Value, ...]:
-        return tuple(instruction("smull", I16 * 8, *halves) for halves in zip(codes.split(8), x.split(8), strict=True))
+        return self.isa.byte_products(codes, x)
 
     def keep(self, narrow: Value) -> Value:
-        return _in_order_on_arm(narrow)
+        return self.isa.in_order(narrow)
 
     def widen(self, *narrow: Value) -> Value:
-        vector = I32 * self.isa.lanes
-        pairs = [widening_instruction("saddlp", vector, half) for half in narrow]
-        return _in_order_on_arm(self.wide + instruction("addp", vector, *pairs))
+        pairs = self.isa.widen_pairs(narrow)
+        return self.isa.in_order(self.wide + self.isa.add_neighbours(*pairs))
 
 
 _SUMS: dict[str | None, type[Sum]] = {"quads": _Quads, "quads by lane": _ByLane, "pairs": _Pairs, "long": _Long}
