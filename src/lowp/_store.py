@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -40,7 +41,8 @@ def shared(make: Callable[[], np.ndarray], *recipe: object) -> np.ndarray:
 def entries(arrays: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
     """Those of `arrays` that are in the store, by their keys."""
     wanted = set(map(id, arrays))
-    return {key: array for key, array in _arrays.copy().items() if id(array) in wanted}
+    references: list[Any] = _arrays.valuerefs()  # in one step, since other threads may be adding to it
+    return {reference.key: array for reference in references if id(array := reference()) in wanted}
 
 
 def restore(found: Mapping[str, np.ndarray]) -> None:

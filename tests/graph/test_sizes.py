@@ -152,3 +152,13 @@ def test_sizes_too_large_for_memory_are_refused_by_an_old_plan_and_a_new_one(fir
         assert model.run(first)[0].shape == (3, 3)
     with pytest.raises(MemoryError):
         model.run(2**32)  # whose square wraps to 0
+
+
+def test_long_sums_and_high_powers_stay_small():
+    trace = Trace()
+    total = sum(trace.symbol(f"size {n}", n) for n in range(1000))
+    power = trace.symbol("one", 1)
+    for _ in range(20):
+        power *= power
+    assert (int(total), int(power)) == (499500, 1)
+    assert all(sum(map(len, size.terms)) < 100 for size in (total, power))

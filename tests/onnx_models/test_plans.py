@@ -7,7 +7,8 @@ import pickle
 import sys
 import tracemalloc
 import weakref
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
@@ -22,6 +23,7 @@ from lowp._cpu.llvm import cache
 from lowp._graph.model import Model
 from lowp.onnx import Session
 from lowp.onnx._program import OnnxProgram
+from lowp.onnx._translate import values
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing in this model runs on lowp")
 RNG = np.random.default_rng(0)
@@ -346,3 +348,98 @@ def test_a_large_product_of_constants_is_computed_once():
     )
     assert_same(session.run(None, {"x": x})[0], x @ (a @ b))
     assert len(session.explain({"x": x})) == 1
+
+
+def test_one_plan_serves_all_negative_numbers(no_stored_plans, translations):
+    proto = parsed(
+        """g (float[n] x, int64[1] start, int64[m] ids) => (float[a] y, float[b] z) {
+            y = Slice(x, start, end)
+            count = Shape(ids)
+            behind = Sub(zero, count)
+            places = NonZero(ids)
+            stop = Shape<start = 1>(places)
+            z = Slice(x, behind, stop)
+        }""",
+        end=[2**63 - 1],
+        zero=[0],
+    )
+    session, x = Session(proto), whole(20)
+    for n in range(11, 19):
+        y, z = session.run(None, {"x": x, "start": np.array([-n]), "ids": np.ones(n, np.int64)})
+        assert (y.tolist(), z.tolist()) == (x[-n:].tolist(), x[-n:n].tolist())
+    assert len(translations) == 2  # one for each segment
+    for start in -1, 0, 3, -2, -21, -(2**63), -5:
+        (y,) = session.run(["y"], {"x": x, "start": np.array([start])})
+        assert_same(y, x[start:])
+
+
+SQUARES = " ".join(f"s{i + 1} = Mul(s{i}, s{i})" for i in range(40))
+# Each has nodes, a constant, and the same on NumPy's int64 arrays.
+WRAPPING = {
+    "int32": (
+        "narrow = Cast<to = 6>(s0) product = Mul(narrow, c) y = Cast<to = 7>(product)",
+        np.int32([10**9]),
+        lambda n, c: np.int64(np.int32(n) * c),
+    ),
+    "a cast": (
+        "both = Concat<axis = 0>(s0, c) narrow = Cast<to = 6>(both) wide = Cast<to = 7>(narrow) y = Sub(wide, s0)",
+        [2**63 - 1],
+        lambda n, c: np.int64([0, -1 - n[0]]),
+    ),
+    "a product": ("y = Mul(s0, c)", [2**55 + 1], lambda n, c: n * c),
+    "a difference": ("y = Sub(c, s0)", [2**63 - 1], lambda n, c: c - n),
+    "squares": (f"{SQUARES} y = Add(s40, c)", [0], lambda n, c: n ** (2**40)),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPING)
+def test_arithmetic_on_sizes_wraps_as_on_tensors(name):
+    nodes, c, expected = WRAPPING[name]
+    session = Session(parsed(f"g (float[n] x) => (int64[m] y) {{ s0 = Shape(x) {nodes} }}", c=c))
+    for n in 1, 3, 1001, 2:
+        assert_same(session.run(None, {"x": whole(n)})[0], expected(np.int64([n]), c))
+
+
+def test_a_branch_sees_the_same_constants_in_a_stored_plan(folder, translations):
+    proto = parsed(
+        """g (float[n, 64] x, bool go) => (float[n, 64] y) {
+            w = Transpose(stored)
+            copy = Neg(w)
+            y = If(go) <
+                then_branch = a () => (float[n, 64] product) { product = MatMul(x, copy) },
+                else_branch = b () => (float[n, 64] same) { same = Identity(x) }
+            >
+        }""",
+        stored=RNG.normal(size=(64, 64)).astype(np.float32),
+    )
+    feeds = {"x": whole(2, 64), "go": np.array(True)}
+    first, second = (Session(proto, bits=4).run(None, feeds)[0] for _ in range(2))
+    assert len(translations) == 3  # the graph once, and the branch twice
+    assert_same(second, first)
+
+
+def test_weights_can_be_listed_while_other_threads_pack():
+    kept = [lowp._store.shared(partial(np.zeros, 1), "listed", n) for n in range(2000)]
+    interval, others = sys.getswitchinterval(), []
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            packing = pool.submit(others.extend, (lowp._store.shared(partial(np.zeros, 1), n) for n in range(20000)))
+            while not packing.done():
+                assert len(lowp._store.entries(kept)) == len(kept)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+DOUBLINGS = " ".join(f"s{i + 1} = Concat<axis = 0>(s{i}, s{i})" for i in range(12))
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = Add(s0, zeros)", "y = Expand(s0, many)", "y = Gather(s0, zeros)", f"{DOUBLINGS} y = Identity(s12)"]
+)
+def test_a_long_tensor_of_sizes_is_not_built_element_by_element(nodes, no_stored_plans, monkeypatch):
+    elements = counted(monkeypatch, values, "size_as_tensor")
+    text = f"g (float[n] x) => (int64[m] y) {{ s0 = Shape(x) {nodes} }}"
+    session = Session(parsed(text, zeros=np.zeros(4096, np.int64), many=[4096]))
+    assert_same(session.run(None, {"x": whole(3)})[0], np.full(4096, 3, np.int64))
+    assert len(elements) <= 2 * values.MOST_NUMBERS

@@ -154,3 +154,13 @@ def test_a_pickled_session_goes_on_from_its_state_and_apart_from_the_first():
     assert [each.run(None, STEP)[0].tolist() for each in (twin, twin, session)] == [[14, 28], [15, 30], [14, 28]]
     twin.reset()
     assert twin.run(None, STEP)[0].tolist() == [11, 22]
+
+
+def test_signatures_that_differ_only_in_their_tensors_have_their_own_plans():
+    m = Model()
+    x = m.input(np.int32([1, -2]))
+    m.outputs = [m.add(kind, [x, x], m.tensor("int32", shape=(2,))) for kind in ("ADD", "MUL")]
+    for key, y in zip(["twice", "square"], m.outputs, strict=True):
+        m.sign(key, m, {"x": x}, {"y": y})
+    for key, expected in [("twice", [2, -4]), ("square", [1, 4])]:
+        assert lowp.tflite.Session(bytes(m), signature=key).run(None, {"x": np.int32([1, -2])})[0].tolist() == expected

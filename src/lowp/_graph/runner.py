@@ -26,6 +26,7 @@ from lowp._graph.tensor import Source
 
 MAX_REQUESTS = 16  # lists of outputs
 MAX_SEGMENTS = 8  # translations of one task: for other ranks, or values that shape the graph
+NATURAL, NEGATIVE = "natural", "negative"  # kinds of numbers that are left open
 
 Arrays = dict[str, Any]
 
@@ -41,7 +42,7 @@ class Route(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     needs: frozenset[str]  # all the arrays that must be there, for this leg or a later one
-    numbers: tuple[tuple[str, tuple[int | None, ...]], ...] = ()  # inputs' elements: fixed, or None for a symbol
+    numbers: tuple[tuple[str, tuple[int | str, ...]], ...] = ()  # inputs' elements: each is fixed, or has a kind
     pinned: Mapping[str, np.ndarray] = {}  # it is right only for these values
     constants: Mapping[str, Any] = {}  # that NumPy nodes or later legs read, or that are wanted
     in_numpy: tuple[int, ...] = ()
@@ -63,11 +64,16 @@ class Route(NamedTuple):
             if not isinstance(found := arrays[name], np.ndarray) or found.size != len(pattern):
                 return None
             for number, fixed in zip(found.ravel().tolist(), pattern, strict=True):
-                if fixed is None:
-                    arguments.append(number)
+                if isinstance(fixed, str):
+                    arguments.append(mirrored(number) if fixed == NEGATIVE else number)
                 elif number != fixed:
                     return None
         return arguments
+
+
+def mirrored(number: int) -> int:
+    """Between a negative number and its symbol, which cannot be negative. -1 has none, as it often has a meaning."""
+    return -2 - number
 
 
 def _is_like(found: Any, value: np.ndarray) -> bool:

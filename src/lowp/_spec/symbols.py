@@ -23,7 +23,7 @@ import numpy as np
 
 LARGEST_SYMBOL = 2**48
 LARGEST_PRODUCT = 2**56  # native code declines sizes that take any product further
-_MOST_TERMS = 64  # a product with more is not multiplied out
+_MOST_TERMS, _MOST_FACTORS = 64, 32  # a polynomial with more, or with more in a term, is an atom instead
 _NEAR = 4
 
 OPERATIONS: dict[str, Callable[..., int]] = {
@@ -132,6 +132,8 @@ class Trace:
 
     def polynomial(self, terms: _Terms, operation: str, operands: tuple[int, ...], bounds: _Bounds) -> int:
         """The one object with these `terms`. If it is new, it is computed as the `operation`."""
+        if len(terms) > _MOST_TERMS or any(len(atoms) > _MOST_FACTORS for atoms in terms):
+            return self.atom(operation, operands, bounds)
         if len(terms) <= 1:
             atoms, coefficient = next(iter(terms.items()), ((), 0))
             if not atoms or (len(atoms) == 1 == coefficient):

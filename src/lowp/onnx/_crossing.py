@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph.primitives import INT32, INT64, STORED
-from lowp._graph.sizes import Size, Symbolic
+from lowp._graph.runner import NATURAL, NEGATIVE, mirrored
+from lowp._graph.sizes import Size, Symbolic, traced
 from lowp._graph.tensor import Tensor, placeholder
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import Half
 from lowp.onnx._translate.codes import Dequantized
-from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, SizeArray, from_sizes, tensor
+from lowp.onnx._translate.values import Deferred, Encoding, NoGraphForm, Scope, SizeArray, as_symbol, from_sizes, tensor
 
 _PARTS = ("codes", "scale", "zero point")
 
@@ -30,6 +31,12 @@ class CrossingForm(NamedTuple):
     def names(self, name: str) -> list[str]:
         """The names of the arrays that hold the value of this name."""
         return [f"{name}\0{part}" for part in _PARTS] if self.parts else [name]
+
+
+def _kind(number: Size) -> int | str:
+    if type(number) is not Symbolic:
+        return number
+    return NEGATIVE if traced(number) < 0 else NATURAL
 
 
 class Crossing:
@@ -93,25 +100,19 @@ class Crossing:
         return [1 if self._arrays[name].size == 1 else f"{name}\0axis {axis}" for axis in range(len(shape))]
 
     def _size(self, symbol: int | str, value: int) -> Size:
-        """Sizes share a symbol if they have one name and are equal."""
-        trace = self._scope.trace
-        if isinstance(symbol, int) or not trace.takes(value):
-            return value
-        return trace.symbol(symbol if trace.first.symbols.get(symbol, value) == value else f"{symbol}={value}", value)
+        return value if isinstance(symbol, int) else as_symbol(self._scope.trace, symbol, value)
 
     def pinned(self) -> dict[str, np.ndarray]:
         pinned = self._scope.pinned
         return self._fixed | {name: pinned[source] for name, source in self.inputs.items() if source in pinned}
 
-    def numbers(self) -> tuple[tuple[str, tuple[int | None, ...]], ...]:
-        patterns = []
-        for name, sizes in self._read_as_numbers():
-            patterns.append((name, tuple(None if type(size) is Symbolic else size for size in sizes.flat)))
-        return tuple(patterns)
+    def numbers(self) -> tuple[tuple[str, tuple[int | str, ...]], ...]:
+        return tuple((name, tuple(map(_kind, sizes.flat))) for name, sizes in self._read_as_numbers())
 
     def symbols(self) -> list[Size]:
         """Those that `numbers` leaves open."""
-        return [size for _, sizes in self._read_as_numbers() for size in sizes.flat if type(size) is Symbolic]
+        numbers = [size for _, sizes in self._read_as_numbers() for size in sizes.flat if type(size) is Symbolic]
+        return [mirrored(size) if _kind(size) == NEGATIVE else size for size in numbers]
 
     def _read_as_numbers(self) -> list[tuple[str, np.ndarray]]:
         numbers = self._scope.numbers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,8 +45,10 @@ class Settings(NamedTuple):
 class OnnxProgram:
     """It is the `ModelFormat` of an ONNX graph, unless it has `refusals`."""
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, settled: Collection[str] = ()) -> None:
+        """`settled` are the outer constants that no feed can change."""
         self.graph, self._settings = graph, settings
+        self.unsettled = {*graph.inputs, *graph.outer}.difference(settled)
         self.refusals: list[Refusal] = []  # with those of its bodies
         self._rounded: dict[Node, Rounded] = {}
         self.nodes = [simplified(graph, node) for node in graph.ordered_nodes]
@@ -115,6 +117,8 @@ class OnnxProgram:
         return {name: np.asarray(y) if isinstance(y, np.generic) else y for name, y in named if name}
 
     def _load(self, node: Node, is_needed: bool) -> None:
+        if not self.unsettled.isdisjoint(node.inputs):
+            self.unsettled.update(filter(None, node.outputs))
         if node.kind in CONTROL:
             self._bodies[node] = {name: self._body(node, proto) for name, proto in node.subgraphs.items()}
             self.refusals += [refusal for body in self._bodies[node].values() for refusal in body.program.refusals]
@@ -136,7 +140,8 @@ class OnnxProgram:
     def _body(self, node: Node, proto: onnx.GraphProto) -> _Body:
         outer = {name: self._constants.get(name) for name in outer_names(proto, node.opsets)}
         constants = {name: value for name, value in outer.items() if isinstance(value, np.ndarray)}
-        return _Body(OnnxProgram(Graph(proto, node.opsets, constants, outer), self._settings), self._settings)
+        settled = [name for name in constants if name not in self.unsettled]
+        return _Body(OnnxProgram(Graph(proto, node.opsets, constants, outer), self._settings, settled), self._settings)
 
     def _operator(self, node: Node) -> Operator:
         if node not in self._operators:
@@ -173,7 +178,8 @@ class _Body:
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
         graph = self.program.graph
         # An outer constant is fed only if a feed has overridden it.
-        feeds = {name: outer[name] for name in graph.outer if not _is_same(outer[name], graph.constants.get(name))}
+        names = self.program.unsettled.intersection(graph.outer)
+        feeds = {name: outer[name] for name in names if not _is_same(outer[name], graph.constants.get(name))}
         feeds.update(zip(graph.inputs, inputs, strict=False))
         return self._runner.run(Request(self._wanted, frozenset(graph.constants.keys() & feeds.keys())), feeds)
 

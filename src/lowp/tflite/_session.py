@@ -35,7 +35,8 @@ class Session(BaseSession):
 
     def _open(self, file: File, threads: int | None) -> None:
         self._file, self._threads, team, graphs = file, threads, team_of(threads), TfliteFormat(file)
-        ports = [(file.tensors[i].name, file.tensors[i].shape, file.signatures[i]) for i in file.inputs + file.outputs]
+        indices = [*file.inputs, *file.outputs]
+        ports = [(i, file.tensors[i].name, file.tensors[i].shape, file.signatures[i]) for i in indices]
         digest = _store.digest(file.data, file.number, ports)
         runner = Runner(graphs, Content(digest, [np.frombuffer(file.data, np.uint8)]), team)
         super().__init__(Outline.cached(digest, graphs.outline), runner)

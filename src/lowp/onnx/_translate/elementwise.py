@@ -25,6 +25,7 @@ from lowp.onnx._translate.values import (
     SizeArray,
     Value,
     are_sizes,
+    are_within,
     entries,
     from_sizes,
     known,
@@ -50,6 +51,7 @@ _BINARY: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     "Or": ("or", operator.or_),
     "Xor": ("xor", operator.xor),
 }
+_LARGEST_SIZES = {"Add": 2**60, "Sub": 2**60, "Mul": 2**28}  # formulas cannot wrap, so larger ones go in tensors
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 _OF_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
     "Atan": functions.atan,
@@ -87,7 +89,7 @@ def _on_sizes(function: Callable[..., Any], dtype: np.dtype, *operands: Value) -
 
 def _binary(kind: str, a: Value, b: Value) -> Value:
     primitive, on_sizes = _BINARY[kind]
-    if are_sizes(a, b):
+    if are_sizes(a, b) and (kind not in _LARGEST_SIZES or are_within(_LARGEST_SIZES[kind], a, b)):
         return _on_sizes(on_sizes, BOOL if PRIMITIVES[primitive].compares else a.dtype, a, b)
     if kind == "Div" and isinstance(a, Tensor) and isinstance(a.op, ops.MatMul) and isinstance(b, np.ndarray):
         return a * (1 / tensor(b))  # as onnxruntime scales attention's scores, at a fraction of the cost
@@ -178,7 +180,7 @@ def cast(node: Node, x: Value, like: Value | None = None) -> Value:
     if isinstance(x, Sums) and dtype == FLOAT32:
         return replace(x, is_cast=True)
     if isinstance(x, SizeArray) and dtype in (INT32, INT64):
-        return SizeArray(x.entries, dtype)
+        return from_sizes(x.entries, dtype)
     return tensor(x).cast(dtype)
 
 

@@ -19,6 +19,7 @@ from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import Dequantized, along_axis, has_one_scale
 from lowp.onnx._translate.table import translates
 from lowp.onnx._translate.values import (
+    MOST_NUMBERS,
     Deferred,
     Encoding,
     NoGraphForm,
@@ -38,7 +39,7 @@ def rearranged(x: Value, move: Callable[[Tensor], Tensor], follow: Callable[[int
     """`move` applied to `x`. `follow` says where an axis goes if it stays whole, so that its scales can go with it."""
     if isinstance(x, SizeArray):
         places = move(constant(np.arange(x.entries.size).reshape(x.entries.shape))).value
-        if places is not None:
+        if places is not None and places.size <= MOST_NUMBERS:
             return from_sizes(x.entries.ravel()[places], x.dtype)
     if not isinstance(x, Dequantized):
         return move(tensor(x))

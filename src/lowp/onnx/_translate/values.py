@@ -16,10 +16,11 @@ from lowp._graph import build, ops, reference
 from lowp._graph.functions import round_to_codes, size_as_tensor
 from lowp._graph.operators.count import Count
 from lowp._graph.primitives import DTYPES, FLOAT32, INT32, INT64
+from lowp._graph.runner import mirrored
 from lowp._graph.sizes import Shape, Size, Trace, count, form, is_fixed, traced
 from lowp._graph.tensor import Source, Tensor, constant, labelled
 
-_MOST_NUMBERS = 64  # in an array whose elements become symbols
+MOST_NUMBERS = 64  # in an array whose elements are each a size
 
 Value: TypeAlias = "np.ndarray | Tensor | Deferred"  # an array is a constant
 
@@ -116,22 +117,34 @@ class SizeArray(Light):
 
 def from_sizes(entries: Any, dtype: Any = np.int64) -> Value:
     array = np.array(entries, object)
+    if dtype == INT32:
+        array = np.array([_as_int32(size) for size in array.flat], object).reshape(array.shape)
     return array.astype(dtype) if is_fixed(array.flat) else SizeArray(array, np.dtype(dtype))
+
+
+def _as_int32(size: Size) -> Size:
+    return size if (size >= -(2**31)) & (size < 2**31) else (size + 2**31) % 2**32 - 2**31
+
+
+def are_within(limit: int, *values: Value) -> bool:
+    """Whether these sizes are all so small, either side of 0."""
+    return all((size >= -limit) & (size <= limit) for value in values for size in entries(value).flat)
 
 
 def are_sizes(*values: Value) -> bool:
     """Whether an operator on these is arithmetic on shapes."""
-    return all(isinstance(x, SizeArray | np.ndarray) for x in values) and any(isinstance(x, SizeArray) for x in values)
+    are_few = all(isinstance(x, SizeArray | np.ndarray) and count(x.shape) <= MOST_NUMBERS for x in values)
+    return are_few and any(isinstance(x, SizeArray) for x in values)
 
 
 def entries(value: Value) -> np.ndarray:
     """Integers that are known or symbolic, as an array of objects. Those of an input become new symbols."""
     if isinstance(value, SizeArray):
         return value.entries
-    if isinstance(value, np.ndarray) or value.dtype not in (INT32, INT64) or traced(count(value.shape)) > _MOST_NUMBERS:
+    if isinstance(value, np.ndarray) or value.dtype not in (INT32, INT64) or traced(count(value.shape)) > MOST_NUMBERS:
         return known(value).astype(object)
     steps, found = _moves_behind(tensor(value)), dict[Tensor, np.ndarray]()
-    if steps is None or any(traced(count(step.shape)) > _MOST_NUMBERS for step in steps):
+    if steps is None or any(traced(count(step.shape)) > MOST_NUMBERS for step in steps):
         if _depends_on_a_run(tensor(value)):
             raise NotYetKnown
         return known(value).astype(object)
@@ -170,13 +183,21 @@ def _depends_on_a_run(x: Tensor, but_for_sizes: bool = False) -> bool:
     return False
 
 
+def as_symbol(trace: Trace, name: str, value: int) -> Size:
+    """Equal values of one name share a symbol. One that no symbol can stand for, such as a reshape's -1, is fixed."""
+    if trace.takes(mirrored(value)):
+        return mirrored(as_symbol(trace, f"{name}\0mirrored", mirrored(value)))
+    if not trace.takes(value):
+        return value
+    return trace.symbol(name if trace.first.symbols.get(name, value) == value else f"{name}={value}", value)
+
+
 def _as_symbols(source: Tensor) -> np.ndarray:
-    """A value that no symbol can have, such as a reshape's -1, stays fixed."""
     scope = _scope.get()
     if source not in scope.numbers:
         values, trace = scope.fed[source], scope.trace
         named = ((f"number {len(scope.numbers)}.{place}", value) for place, value in enumerate(values.ravel().tolist()))
-        sizes = [trace.symbol(name, value) if trace.takes(value) else value for name, value in named]
+        sizes = [as_symbol(trace, name, value) for name, value in named]
         scope.numbers[source] = np.array(sizes, object).reshape(values.shape)
     return scope.numbers[source]
 
