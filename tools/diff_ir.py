@@ -107,17 +107,18 @@ def _subjects(kind: type) -> Iterator[tuple[str, Any]]:
 def _expressions() -> list[Any]:
     """Row kernels with each kind of load, store and pass."""
     rows = importlib.import_module("lowp._cpu.ops.rows.expression")
+    node = getattr(rows, "ExpressionNode", None) or rows.Node  # its name in older commits
     nodes = [
-        rows.Node("load", "uint8"),
-        rows.Node("look_up", "int8", (0,), 8),
-        rows.Node("cast", "int32", (1,)),
-        rows.Node("constant", "int32"),
-        rows.Node("high_multiply", "int32", (2, 3)),
-        rows.Node("cast", "float32", (4,)),
-        rows.Node("max", "float32", (5,)),
-        rows.Node("fma", "float32", (5, 5, 6)),
-        rows.Node("sum", "float32", (7,)),
-        rows.Node("divide", "float32", (7, 8)),
+        node("load", "uint8"),
+        node("look_up", "int8", (0,), 8),
+        node("cast", "int32", (1,)),
+        node("constant", "int32"),
+        node("high_multiply", "int32", (2, 3)),
+        node("cast", "float32", (4,)),
+        node("max", "float32", (5,)),
+        node("fma", "float32", (5, 5, 6)),
+        node("sum", "float32", (7,)),
+        node("divide", "float32", (7, 8)),
     ]
     return [
         rows.Expression(tuple(nodes), (rows.Store(9, 1),), (rows.Access(True, next_column),) * 2, across)

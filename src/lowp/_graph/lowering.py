@@ -85,7 +85,7 @@ def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) ->
     for term in loop.terms:
         slot = loads if term.source else 0 if term.values is None else len(constants)
         inputs = tuple(map(numbers.__getitem__, term.inputs))
-        nodes.append(cpu.Node(term.primitive, _DTYPE_NAMES[term.dtype], inputs, slot))
+        nodes.append(cpu.ExpressionNode(term.primitive, _DTYPE_NAMES[term.dtype], inputs, slot))
         loads += term.source is not None
         if term.values is not None:
             constants += term.values.tobytes().ljust(_WORD, b"\0")

@@ -12,7 +12,7 @@ from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.rows.expression import Node
+from lowp._cpu.ops.rows.expression import ExpressionNode
 from lowp._cpu.ops.rows.primitives import Primitives
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task
 from lowp._cpu.sizes import parts, round_up
@@ -26,7 +26,7 @@ _TERMS = 3  # of each column of codes: its scale, its zero point, and the sum of
 class Cell(NamedTuple):
     """Its loads are numbered through the gates' products, the states and the inputs. A constant's slot is its bits."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[ExpressionNode, ...]
     results: tuple[int, ...]  # the node that gives each state
     gates: int
     inputs: int

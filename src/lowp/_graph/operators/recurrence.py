@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp._cpu.kernels import Kernel
 from lowp._cpu.ops.recurrence import Cell, RecurrentWeights
-from lowp._cpu.ops.rows.expression import Node
+from lowp._cpu.ops.rows.expression import ExpressionNode
 from lowp._graph import build, functions, ops, reference
 from lowp._graph.primitives import FLOAT32, INT32
 from lowp._graph.tensor import Tensor, constant, make, placeholder
@@ -82,11 +82,13 @@ class Recurrence(ops.Operator):
         nodes = []
         for tensor in numbers:
             if isinstance(tensor.op, ops.Map):
-                nodes.append(Node(tensor.op.primitive, tensor.dtype.name, tuple(numbers[x] for x in tensor.inputs)))
+                nodes.append(
+                    ExpressionNode(tensor.op.primitive, tensor.dtype.name, tuple(numbers[x] for x in tensor.inputs))
+                )
             elif tensor.value is not None:
-                nodes.append(Node("constant", tensor.dtype.name, slot=int(tensor.value.view(INT32))))
+                nodes.append(ExpressionNode("constant", tensor.dtype.name, slot=int(tensor.value.view(INT32))))
             else:
-                nodes.append(Node("load", tensor.dtype.name, slot=self.loads.index(tensor)))
+                nodes.append(ExpressionNode("load", tensor.dtype.name, slot=self.loads.index(tensor)))
         units, columns = self.weights.values.shape
         gates, results = columns // units, tuple(numbers[tensor] for tensor in self.results)
         return Cell(tuple(nodes), results, gates, len(self.loads) - gates - len(results))

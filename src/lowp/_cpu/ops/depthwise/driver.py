@@ -138,19 +138,19 @@ def _define_multiply_line(module: Module, isa: Isa, kind: StageKind, group: int,
     return line
 
 
-class _Span(NamedTuple):
+class _AxisPart(NamedTuple):
     """A task's part of one axis of the result."""
 
     start: Value
     length: Value
 
 
-def _find_block(index: Value, *axes: tuple[Split, Value]) -> tuple[Value, list[_Span]]:
+def _find_block(index: Value, *axes: tuple[Split, Value]) -> tuple[Value, list[_AxisPart]]:
     """A task's image, and its span of each axis. An axis is its split and its length, and the first varies fastest."""
     spans = []
     for split, length in axes:
         start = index % split.count * split.extent
-        spans.append(_Span(start, (length - start).min(split.extent)))
+        spans.append(_AxisPart(start, (length - start).min(split.extent)))
         index //= split.count
     return index, spans
 

@@ -9,7 +9,7 @@ REDUCTIONS = ("sum", "max", "min")
 SAME, NEXT, STRIDED = "same", "next", "strided"  # which element of an operand the next column has
 
 
-class Node(NamedTuple):
+class ExpressionNode(NamedTuple):
     """One value: a primitive or a reduction of earlier nodes, a "load", a "constant", or a "look_up" in 256 entries."""
 
     primitive: str
@@ -33,7 +33,7 @@ class Store(NamedTuple):
 class Expression(NamedTuple):
     """It runs over a batch of matrices, with columns in the lanes of vectors."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[ExpressionNode, ...]
     stores: tuple[Store, ...]
     operands: tuple[Access, ...]
     across: bool = False  # whether reductions go down each column, and not along each row
