@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -60,3 +61,22 @@ def test_results_are_the_same_in_any_mode_and_after_it(name):
         during = [results() for _ in range(5)]
     for found in (*during, *(results() for _ in range(5))):
         assert list(map(np.array_equal, found, expected)) == [True] * len(expected)
+
+
+@pytest.mark.parametrize("name", MODES)
+@in_child
+def test_a_session_and_its_stored_plans_are_the_same_in_any_mode(name):
+    parser, onnx = pytest.importorskip("onnx.parser"), pytest.importorskip("lowp.onnx")
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[4] x, double[4] wide) => (float[4] y, double[4] z)
+        <float[4] a = {1, -1, 1e-30, 2}, float[4] b = {3, 3, 1e10, 7}, double third = {3}>
+        { folded = Div(a, b) y = Mul(x, folded) z = Div(wide, third) }
+    """)
+    feeds = {"x": np.ones(4, np.float32), "wide": np.array([1, -1, 1e-308, 2])}
+    expected = [np.float32([1, -1, 1e-30, 2]) / np.float32([3, 3, 1e10, 7]), feeds["wide"] / 3]
+    with warnings.catch_warnings(action="ignore"):  # that nothing in it is quantized
+        with float_mode(name):
+            during = onnx.Session(model).run(None, feeds)
+        after = onnx.Session(model).run(None, feeds)
+    assert list(map(np.array_equal, during + after, expected * 2)) == [True] * 4

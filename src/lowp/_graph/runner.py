@@ -21,6 +21,7 @@ import numpy as np
 from lowp import _store
 from lowp._cache import Cache
 from lowp._cpu import models as cpu
+from lowp._float_mode import in_default_float_mode
 from lowp._graph.model import MAX_PLANS, Model, Step, as_plans_take
 from lowp._graph.tensor import Source
 
@@ -141,6 +142,7 @@ class Runner:
         self.state: Arrays = {}  # the variables that have left their first values, which runs change in place
         self.whole: Shortcut | None = None  # of the last run that had one
 
+    @in_default_float_mode
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
         """If there are `steps`, each one that runs is timed and added, and the state is left as it was."""
         stop: _Stop | None = self._requests.get(request) or self._requests.keep(request, self._stop(request))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._cpu import models as cpu
+from lowp._float_mode import in_default_float_mode
 from lowp._graph.model import Step
 from lowp._graph.runner import Request, Runner
 from lowp._spec.checks import as_array, check_integer, printable
@@ -63,6 +64,7 @@ class Outline(NamedTuple):
     warning: str | None = None
 
     @classmethod
+    @in_default_float_mode
     def cached(cls, digest: str, make: Callable[[], Outline]) -> Outline:
         journal = cpu.Journal(("outline", digest))
         for known in journal.read():

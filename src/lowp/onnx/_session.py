@@ -9,6 +9,7 @@ import onnx
 
 from lowp import _store
 from lowp._cache import Cache
+from lowp._float_mode import in_default_float_mode
 from lowp._graph.runner import Arrays, Content, Segment
 from lowp._graph.session import BaseSession, Outline, team_of
 from lowp._graph.tensor import Source
@@ -37,6 +38,7 @@ class _Unopened:
     def program(self) -> OnnxProgram:
         return self._programs.get(None) or self._programs.keep(None, self._open())
 
+    @in_default_float_mode
     def _open(self) -> OnnxProgram:
         model, initializers = self._contents
         opsets = {standard_domain(opset.domain): opset.version for opset in model.opset_import}
