@@ -87,6 +87,14 @@ def test_nothing_outside_a_buffer_is_touched(end):
         check(name, [(2, 9)])
 
 
+def test_a_negative_real_bin_is_on_the_upper_side_of_its_phase():
+    feeds = {"x": normal(1, 200, 1)}
+    spectrum = on_lowp(one_node("STFT", feeds, {"step": np.int64(5), "window": normal(20)}), feeds)
+    real, imaginary = np.moveaxis(spectrum[0, :, [0, 10]], -1, 0)
+    np.testing.assert_array_equal(imaginary > 0, real < 0)
+    np.testing.assert_allclose(imaginary, 0, atol=1e-10)
+
+
 @pytest.mark.parametrize("place", [(0, 3), (2, 0), (1, -4)])
 def test_a_scatter_refuses_a_place_outside_its_data(place):
     feeds = {"x": normal(2, 3), "places": ints(place), "updates": normal(1)}

@@ -20,6 +20,7 @@ from lowp.onnx._translate.values import Deferred, NoGraphForm, Value, integers, 
 from lowp.onnx._windows import kept_plane, plane, window_axes
 
 _LONGEST_FRAME = 2048  # the filters grow as its square
+_TRACE_OF_A_TURN = 2.0**-40  # in radians: far under the rounding of float32
 
 
 @dataclass(eq=False)
@@ -70,6 +71,17 @@ def convolved(node: Node, x: Value, w: Value, bias: Value | None) -> Convolved:
     return Convolved(convolve, (batch, channels, *pixels[-len(axes) :]))
 
 
+def _waves(bins: int, taps: int) -> np.ndarray:
+    """(bins, 2, taps): the real and imaginary parts of a Fourier transform's rows."""
+    angles = np.outer(np.arange(bins), np.arange(taps)) % taps * (-2 * np.pi / taps)
+    cosines, sines = np.cos(angles), np.sin(angles)
+    # A negative real bin has the phase pi in torch. The atan2 that torch exports gives -pi unless the imaginary part
+    # is above 0, which in onnxruntime is left to rounding. Turning such bins by a trace settles it as in torch.
+    is_real = 2 * np.arange(bins) % taps == 0
+    sines[is_real] = -_TRACE_OF_A_TURN * cosines[is_real]
+    return np.stack([cosines, sines], 1)
+
+
 @translates("STFT")
 def stft(node: Node, signal: Value, step: Value, window: Value | None = None, length: Value | None = None) -> Value:
     """Of real signals. torch leaves off their last axis, and onnxruntime allows that."""
@@ -79,10 +91,7 @@ def stft(node: Node, signal: Value, step: Value, window: Value | None = None, le
     if not is_real or not 0 < taps <= _LONGEST_FRAME or (weights is not None and weights.shape != (taps,)):
         raise NoGraphForm
     bins = taps // 2 + 1 if node.attribute("onesided", 1) else taps
-    quarter_turns = 4 * (np.outer(np.arange(bins), np.arange(taps)) % taps) / taps
-    angles = quarter_turns * (-np.pi / 2)
-    waves = np.stack([np.cos(angles), np.sin(angles)], 1)
-    waves = np.where(quarter_turns[:, None] % 1 == 0, waves.round(), waves)  # so that a real bin has no phase
+    waves = _waves(bins, taps)
     filters = (waves if weights is None else waves * weights).astype(np.float32).reshape(2 * bins, 1, taps, 1)
     batch, samples = signal.shape[:2]
     y = float_convolution(build.reshape(real(signal), (batch, 1, samples, 1)), filters, stride=(1, integers(step)[0]))
