@@ -95,7 +95,7 @@ def test_constants_fold_and_keep_their_label_and_coding():
         ("tanh", np.tanh, 12, 5e-7),
         ("erf", erf, 6, 7e-7),
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 87, 3e-7),
-        ("softplus", lambda x: np.logaddexp(0, x), 87, 5e-7),
+        ("softplus", lambda x: np.log1p(np.exp(x)), 87, 5e-7),
         ("atan", np.arctan, 20, 3e-7),
         ("sin", np.sin, 3, 4e-7),
     ],

@@ -9,6 +9,11 @@ from guards import GuardedPolicy
 from onnx_models.building import MICROSOFT, codes, on_lowp, on_runtime, one_node, parsed, runtime
 
 from lowp._cpu import memory
+from lowp._graph import reference
+from lowp._graph.model import Model
+from lowp._graph.operators.running_sum import running_sum
+from lowp._graph.operators.scatter import scatter
+from lowp._graph.tensor import placeholder
 from lowp.onnx import Session
 from lowp.onnx._translate.resize import _as_ratio
 
@@ -126,3 +131,13 @@ def test_fused_conv(attributes, has_addend):
     constants = {"w": normal(6, 2, 3, 3), "b": normal(6), "z": normal(2, 6, 3, 4) if has_addend else None}
     proto = one_node("FusedConv", feeds, constants, domain=MICROSOFT, group=2, **attributes)
     np.testing.assert_allclose(on_lowp(proto, feeds), on_runtime(proto, feeds), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.int64])
+def test_scatters_and_running_sums_give_their_definitions_bits(dtype):
+    values = [(40 * normal(5, 7)).astype(dtype), ints(4, 0, 4, 2), (40 * normal(4, 7)).astype(dtype)]
+    sources = [placeholder(str(number), x.shape, x.dtype) for number, x in enumerate(values)]
+    outputs = [running_sum(scatter(*sources), axis) for axis in (0, 1)]
+    expected = reference.run(outputs, dict(zip(sources, values, strict=True)), {})
+    for pair in zip(Model(sources, outputs).run(*values), expected, strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
