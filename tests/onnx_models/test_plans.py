@@ -443,3 +443,32 @@ def test_a_long_tensor_of_sizes_is_not_built_element_by_element(nodes, no_stored
     session = Session(parsed(text, zeros=np.zeros(4096, np.int64), many=[4096]))
     assert_same(session.run(None, {"x": whole(3)})[0], np.full(4096, 3, np.int64))
     assert len(elements) <= 2 * values.MOST_NUMBERS
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = ConstantOfShape<value = double[1] {1}>(square)",
+        "c = Tile(one, square)",
+        "column = Expand(one, tall) row = Transpose(column) c = Mul(column, row)",
+        """c = If(yes) <
+            then_branch = a () => (double[n, n] tiled) { tiled = Tile(one, square) },
+            else_branch = b () => (double[n, n] same) { same = Identity(one) }
+        >""",
+    ],
+    ids=["filled", "tiled", "broadcast", "in a branch"],
+)
+def test_numpy_nodes_and_bodies_past_the_limits_wait_for_a_run(nodes):
+    constants = {"one": np.ones((1, 1)), "square": [2100, 2100], "tall": [2100, 1], "yes": np.array(True)}
+    proto = parsed(
+        f"g (double x) => (double y) {{ {nodes} n = ReduceSum<keepdims = 0>(c) y = Add(x, n) }}", **constants
+    )
+    Session(parsed("g (double x) => (double y) { y = Sinh(x) }"))  # which imports NumPy's operators
+    tracemalloc.start()
+    try:
+        session = Session(proto)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**24
+    assert session.run(None, {"x": np.array(1.0)})[0] == 1 + 2100**2

@@ -170,12 +170,17 @@ def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
     takes_no_memory = isinstance(op, ops.Transpose | ops.Slice) or (
         isinstance(op, ops.Reshape) and values[0].flags.c_contiguous
     )
-    if takes_no_memory or size * tensor.dtype.itemsize <= _ALWAYS_FOLDED_BYTES:
+    return takes_no_memory or allows_constant(size, tensor.dtype, sum(count(x.shape) for x in set(tensor.inputs)))
+
+
+def allows_constant(size: int, dtype: np.dtype, size_of_inputs: int) -> bool:
+    """Whether one of `size` elements may be folded. It is taken from the allowance."""
+    if size * dtype.itemsize <= _ALWAYS_FOLDED_BYTES:
         return True
-    if size > max(MAX_GROWN_CONSTANT, sum(count(source.shape) for source in set(tensor.inputs))):
+    if size > max(MAX_GROWN_CONSTANT, size_of_inputs):
         return False
     if (left := _allowance.get()) is not None:
-        left[0] -= size * tensor.dtype.itemsize
+        left[0] -= size * dtype.itemsize
     return left is None or left[0] >= 0
 
 

@@ -124,8 +124,8 @@ class OnnxProgram:
             self.refusals += [refusal for body in self._bodies[node].values() for refusal in body.program.refusals]
         if reason := self._why_refused(node):
             self.refusals.append(Refusal(node, reason))
-        # A loop may never end, so it waits for a run.
-        elif is_needed and node.kind != "Loop" and all(name in self._constants for name in node.inputs if name):
+        # A body may never end, so it waits for a run.
+        elif is_needed and node.kind not in CONTROL and all(name in self._constants for name in node.inputs if name):
             with suppress(Exception):  # it comes again in a run that needs this node
                 self._constants.update(fold(self, node, [self._constants.get(name) for name in node.inputs]))
 

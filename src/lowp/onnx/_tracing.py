@@ -17,6 +17,7 @@ from lowp._graph.operators.dense import with_siblings_joined
 from lowp._graph.runner import Route, Segment
 from lowp._graph.tensor import Tensor
 from lowp.onnx._crossing import Crossing, CrossingForm
+from lowp.onnx._folding import is_small_enough
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import narrowed_outputs, widened_inputs
 from lowp.onnx._layout import with_channels_last
@@ -61,6 +62,8 @@ def fold(program: Traceable, node: Node, inputs: list[Any]) -> dict[str, Any]:
     except NoGraphForm:
         arrays = [_simplest(value.tensor) if isinstance(value, Deferred) else value for value in inputs]
         if node.is_random or any(isinstance(value, Tensor) for value in arrays):  # which was too large to fold
+            raise
+        if not is_small_enough(node, arrays):
             raise
         return program.evaluate(node, arrays)
 
