@@ -52,3 +52,12 @@ def test_zero_rows_and_columns_give_the_bias():
 def test_a_depth_whose_sums_pass_32_bits():
     x, w = np.ones(70_000, np.float32), np.ones((70_000, 1))
     np.testing.assert_allclose(lowp.Dense(w)(x), 70_000, rtol=1e-6)
+
+
+def test_values_beside_a_tie_round_as_a_division_does(kernel):
+    """Each row's range makes its scale, and holds the floats nearest to every half step of that."""
+    peaks = np.float32(np.random.default_rng(1).uniform(1, 2, (200, 1)) * 2.0 ** np.arange(-100, 100)[:, None])
+    ties = (np.arange(255, dtype=np.float32) + 0.5) * (peaks / np.float32(255))
+    for nudge in (-1, 0, 1):
+        x = np.hstack([(ties.view(np.int32) + nudge).view(np.float32), peaks])
+        oracle.assert_same(lowp.Dense(np.eye(256))(x), oracle.dense(x, np.eye(256)))

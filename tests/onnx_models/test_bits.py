@@ -65,6 +65,18 @@ def test_siblings_are_one_step_for_all_lengths(graphs):
     assert kernels(session, {"x": X}).count("dense") == 1
 
 
+@pytest.mark.parametrize("shape", [(70,), (0, 70), (3, 1, 70), (2, 3, 50, 70)])
+@pytest.mark.parametrize("cores", [1, 3])
+def test_rows_of_any_rank_and_order_with_a_residual(machine, cores, shape):
+    machine(cores)
+    x, w = floats(3, *shape), floats(4, 70, 70)
+    nodes = [node("Transpose", "x", "rows"), node("MatMul", "rows w", "sums"), node("Add", "sums rows", "y")]
+    found = Session(model(nodes, {"x": x.T}, {"w": w}), bits=8).run(None, {"x": x.T.copy()})[0]
+    assert_same(found, oracle.dense(x, w) + x)
+    nodes = [node("MatMul", "x w", "sums"), node("Add", "sums x", "y")]
+    assert_same(Session(model(nodes, {"x": x}, {"w": w}), bits=8).run(None, {"x": x})[0], found)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_gemm_with_every_attribute(bits):
     x = X[0].T.copy()

@@ -100,6 +100,10 @@ def test_all_that_cannot_run_is_named_at_load():
         node("MatMulNBits", "x codes s", "three", domain=MICROSOFT, K=3, N=1, bits=3, block_size=32),
         node("MatMulBnb4", "x codes s", "bnb", domain=MICROSOFT, K=3, N=1, quant_type=2, block_size=32),
         node("ConvInteger", "codes codes", "volume"),
+        node("Attention", "x x x", "rotary", domain=MICROSOFT, num_heads=1, do_rotary=1),
+        node("GroupQueryAttention", "x x x", "sliding", domain=MICROSOFT, sliding_window_cache=1),
+        node("MultiHeadAttention", "x x x _ _ _ _ _ x", "shared", domain=MICROSOFT),
+        node("RNN", "x x x", "elu", activations=["Elu"]),
         node("BiasGelu", "double double", "y", domain=MICROSOFT),
     ]
     constants = {"flag": True, "codes": np.ones((1,) * 5, np.uint8), "s": np.float32([1]), "double": np.ones(3)}
@@ -108,7 +112,8 @@ def test_all_that_cannot_run_is_named_at_load():
             Session(model(nodes, FEEDS, constants))
         layers, *others = str(caught.value).split("\n")
         assert layers.startswith("nodes 'layer0', 'layer1', 'layer2', 'layer3', 'layer4' and 2 more (com.microsoft.La")
-        assert [line.split("'")[1] for line in others] == ["inner", "three", "bnb", "volume", "y"]
+        names = ["inner", "three", "bnb", "volume", "rotary", "sliding", "shared", "elu", "y"]
+        assert [line.split("'")[1] for line in others] == names
 
 
 @pytest.fixture

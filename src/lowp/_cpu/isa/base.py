@@ -185,9 +185,13 @@ class Isa:
         shift = 0 if signed else -128
         return self.saturate_to_bytes(vectors, vectors[0].code.value(shift, I16)) ^ shift
 
+    @property
+    def has_fma(self) -> bool:
+        return not {"fma", "avx512f", "neon"}.isdisjoint(self.features)
+
     def fma(self, x: Value, y: Value, z: Value) -> Value:
         """`x * y + z` in float32, rounded once."""
-        if {"fma", "avx512f", "neon"}.intersection(self.features):
+        if self.has_fma:
             return x.code.call(f"llvm.fma.{x.type.suffix}", x.type, x, y, z)
         product, addend = x.to(F64) * y.to(F64), z.to(F64)  # exact
         total = product + addend

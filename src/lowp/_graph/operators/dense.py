@@ -10,10 +10,9 @@ import numpy as np
 
 from lowp._cpu import models as cpu
 from lowp._graph import build, reference
-from lowp._graph.ops import Native, Op, Operator, Reshape
+from lowp._graph.ops import Native, Op, Operator
 from lowp._graph.primitives import FLOAT32
 from lowp._graph.rewriting import rewritten
-from lowp._graph.sizes import count
 from lowp._graph.tensor import Tensor, labelled, make
 from lowp._spec.stages import Dequantize
 
@@ -25,8 +24,8 @@ def dense(x: Tensor, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray | No
     k, n = codes.shape
     if not x.ndim or x.shape[-1] != k:
         raise ValueError(f"x must have shape (..., {k}) to match weights of shape {codes.shape}, not {x.shape}")
-    m = count(x.shape[:-1])
-    y = make(Dense((codes,), scale, bias), [build.reshape(x, (m, k))], (m, n), FLOAT32)
+    rows = build.reshape(x, (1, k)) if x.ndim == 1 else x
+    y = make(Dense((codes,), scale, bias), [rows], (*rows.shape[:-1], n), FLOAT32)
     return build.reshape(y, (*x.shape[:-1], n))
 
 
@@ -39,10 +38,10 @@ class Dense(Operator):
     bias: np.ndarray | None
 
     def define(self, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-        is_finite = np.isfinite(inputs[0]).all(axis=1, keepdims=True)
+        is_finite = np.isfinite(inputs[0]).all(axis=-1, keepdims=True)
         x = np.where(is_finite, inputs[0], np.float32(0))
-        below = -x.min(axis=1, keepdims=True, initial=0)
-        above = x.max(axis=1, keepdims=True, initial=0)
+        below = -x.min(axis=-1, keepdims=True, initial=0)
+        above = x.max(axis=-1, keepdims=True, initial=0)
         step = (above + below) / np.float32(_STEPS)
         step = np.where(np.isinf(step), ((above.astype(np.float64) + below) / _STEPS).astype(FLOAT32), step)
         step[step == 0] = 1
@@ -66,12 +65,10 @@ class Dense(Operator):
 
 def with_siblings_joined(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Layers that read the same rows, as attention's three do, become one, so that those are quantized once."""
-    families: dict[tuple[Tensor, int, bool], list[Tensor]] = {}
+    families: dict[tuple[Tensor, bool], list[Tensor]] = {}
     for tensor in reference.ordered(outputs):
         if isinstance(tensor.op, Dense):
-            rows = tensor.inputs[0]
-            source = rows.inputs[0] if isinstance(rows.op, Reshape) else rows
-            families.setdefault((source, len(tensor.op.codes[0]), tensor.op.bias is None), []).append(tensor)
+            families.setdefault((tensor.inputs[0], tensor.op.bias is None), []).append(tensor)
     siblings = {member.op: family for family in families.values() if len(family) > 1 for member in family}
     parts: dict[Op, Tensor] = {}
 
@@ -89,8 +86,8 @@ def _as_parts_of_one(family: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[O
     scale = np.concatenate([layer.scale for layer in layers])
     bias = None if layers[0].bias is None else np.concatenate([layer.bias for layer in layers])
     with labelled(*(source for member in family for source in member.label)):
-        whole = make(Dense(codes, scale, bias), [rows], (rows.shape[0], len(scale)), FLOAT32)
+        whole = make(Dense(codes, scale, bias), [rows], (*rows.shape[:-1], len(scale)), FLOAT32)
     start = 0
     for layer in layers:
-        yield layer, build.slice_axis(whole, 1, start, start + len(layer.scale))
+        yield layer, build.slice_axis(whole, -1, start, start + len(layer.scale))
         start += len(layer.scale)

@@ -17,7 +17,7 @@ from lowp.onnx._translate.rotary import counting_from, turns
 from lowp.onnx._translate.table import padded, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, real, shared, sizes, tensor
 
-_LACKING = ("kv_cache_bit_width", "qk_output", "sliding_window_cache")
+LACKING_IN_GROUPS = ("kv_cache_bit_width", "qk_output", "sliding_window_cache")
 _EPSILON = 1e-6
 
 
@@ -74,7 +74,7 @@ def _present(past: Value | None, new: Tensor, cached: Tensor, total: Size) -> Te
 def group_query_attention(node: Node, *inputs: Any) -> tuple[Value, ...]:
     q, k, v, past_key, past_value, last, total_length, *optional = padded(inputs, 16)
     cosines, sines, positions, bias, sinks, key_scale, value_scale, query_weight, key_weight = optional
-    if any(map(node.attribute, _LACKING)) or key_scale is not None or value_scale is not None:
+    if any(map(node.attribute, LACKING_IN_GROUPS)) or key_scale is not None or value_scale is not None:
         raise NoGraphForm
     query, key, value = _by_token(node, q, k, v)
     query, key = _normalized(node, "q", query, query_weight), _normalized(node, "k", key, key_weight)

@@ -62,11 +62,14 @@ _KINDS = {
 }
 
 
+def lacking_activations(node: Node) -> list[str]:
+    names = [name.decode() for name in node.attribute("activations", [])]
+    return [name for name in names if name.lower() not in _ACTIVATIONS]
+
+
 def _cell(node: Node, kind: _Kind, direction: int) -> CellFunction:
     count, limit = len(kind.activations), node.attribute("clip")
     names = [name.decode().lower() for name in node.attribute("activations", [])][direction * count :][:count]
-    if not _ACTIVATIONS.keys() >= set(names) or node.attribute("input_forget"):
-        raise NoGraphForm
     activations = [_ACTIVATIONS[name] for name in names or kind.activations]
     if limit is not None:  # as in onnxruntime, an LSTM's memory is not clipped
         activations[:2] = [partial(_after_a_clip, function, limit) for function in activations[:2]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -17,6 +17,7 @@ from lowp._cpu.ops.product.readers import Reader, Reading, ReadRows
 from lowp._cpu.program import Array, Code, Scratch
 
 _SIGN, _INFINITY = -(2**31), 0x7F800000
+_ORDINARY_SCALES = (2.0**-64, 2.0**64)  # whose reciprocals and remainders are far from subnormal
 
 
 class _Floats(Record):
@@ -60,6 +61,32 @@ def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value,
     return (above_bits.max(below_bits) < _INFINITY).select(scale, math.nan), zero_point
 
 
+def _quantize(
+    isa: Isa, read: ReadRows, job: _Floats, row: Value, target: Value, scale: Value, signed_zero: Value, size: int
+) -> None:
+    def write(divide: Callable[[Value], Value]) -> None:
+        with _chunks(isa, job, row, read.first_k, read.depth, size) as (offset, vectors):
+            codes = isa.saturate_to_bytes([isa.round_to_integer(divide(x)) for x in vectors], signed_zero)
+            (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
+
+    if not isa.has_fma:
+        return write(lambda x: x / scale)
+    reciprocal = (row.code.value(1.0, F32) / scale).splat(isa.lanes)
+    negated = (scale * -1).splat(isa.lanes)
+
+    def by_reciprocal(x: Value) -> Value:
+        """Adding the exact remainder's share gives the division's own bits, in a fraction of its time."""
+        estimate = x * reciprocal
+        return isa.fma(isa.fma(estimate, negated, x), reciprocal, estimate)
+
+    is_ordinary = (scale > _ORDINARY_SCALES[0]) & (scale < _ORDINARY_SCALES[1])
+    with row.code.when(is_ordinary):
+        write(by_reciprocal)
+    with row.code.when(~is_ordinary):
+        write(lambda x: x / scale)
+    return None
+
+
 def float_rows(module: Module, isa: Isa, size: int) -> None:
     """For floats of `size` bytes."""
     read = ReadRows.define(module)
@@ -78,11 +105,7 @@ def float_rows(module: Module, isa: Isa, size: int) -> None:
             index = ahead - 1
             scale = (job.row_scale + F32.size * index).load(F32)
             signed_zero = ((job.row_zero + I32.size * index).load(I32) - 128).to(I16)
-            target = read.target + index * read.target_stride
-            with _chunks(isa, job, row(index), read.first_k, read.depth, size) as (offset, vectors):
-                steps = [isa.round_to_integer(vector / scale) for vector in vectors]
-                codes = isa.saturate_to_bytes(steps, signed_zero)
-                (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
+            _quantize(isa, read, job, row(index), read.target + index * read.target_stride, scale, signed_zero, size)
 
 
 def float_reader(isa: Isa, x: Array, row_stride: int) -> Reader:

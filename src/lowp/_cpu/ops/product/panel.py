@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 
 from lowp._cpu.kernels.base import Microkernel, Multiply, tiles
@@ -171,20 +172,26 @@ def define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
     offsets = range(0, micro.tile_columns, micro.lanes)
     starts = [(work.start + I32.size * offset).load(vector) for offset in offsets]
     centred = [(work.centred_sums + I32.size * offset).load(vector) for offset in offsets]
-    b_zeros = [block.b_zero(terms, panel.column + offset, micro.lanes) for offset in offsets]
     first_zero = block.a_zero(terms, 0)
-    with code.loop(0, seed.rows) as row:
-        values = [code.variable(start) for start in starts]
-        with code.when(terms.row_zero.stride != 0):
-            difference = block.a_zero(terms, seed.row + row) - first_zero
-            for value, sums in zip(values, centred, strict=True):
-                value.set(value - sums * difference)
-        with code.when(terms.needs_row_sums != 0):
-            row_sum = (work.row_sums + I32.size * (seed.row + row)).load(I32)
-            for value, b_zero in zip(values, b_zeros, strict=True):
-                value.set(value - b_zero * row_sum)
-        for offset, value in zip(offsets, values, strict=True):
-            (work.row_starts + row * panel.sums_stride + I32.size * offset).store(value)
+
+    def write_rows(b_zeros: Sequence[Value] | None) -> None:
+        with code.loop(0, seed.rows) as row:
+            values = [code.variable(start) for start in starts]
+            with nullcontext() if b_zeros is None else code.when(terms.row_zero.stride != 0):
+                difference = block.a_zero(terms, seed.row + row) - first_zero
+                for value, sums in zip(values, centred, strict=True):
+                    value.set(value - sums * difference)
+            if b_zeros is not None:
+                row_sum = (work.row_sums + I32.size * (seed.row + row)).load(I32)
+                for value, b_zero in zip(values, b_zeros, strict=True):
+                    value.set(value - b_zero * row_sum)
+            for offset, value in zip(offsets, values, strict=True):
+                (work.row_starts + row * panel.sums_stride + I32.size * offset).store(value)
+
+    with code.when(terms.needs_row_sums == 0):  # so the rows differ in their zero points alone, as `Dense`'s do
+        write_rows(None)
+    with code.when(terms.needs_row_sums != 0):
+        write_rows([block.b_zero(terms, panel.column + offset, micro.lanes) for offset in offsets])
     return seed
 
 
