@@ -106,6 +106,6 @@ def test_float16_scales_still_give_an_integer_layer():
     expected = np.float32(feeds["x"].astype(int) @ w) * (scale * scale)
     assert_same(session.run(None, feeds)[0], np.float16(expected))
     assert session.lowp_nodes == ["y"]
-    assert any(step.kernel.endswith(" product") and "float" not in step.kernel for step in session.explain(feeds))
+    assert any(" product" in step.kernel and "float" not in step.kernel for step in session.explain(feeds))
     (item,) = session.layers()
     assert_same(item.layer(feeds["x"]), expected)

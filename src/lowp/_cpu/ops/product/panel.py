@@ -237,7 +237,7 @@ def _lone_row(function: Panel, panel: PanelCode, micro: RegisterTile) -> None:
     code, block, terms, lanes = function.code, panel.block, panel.terms, micro.lanes
     first_row, a_zero = code.value(0), block.a_zero(terms, 0)
     offsets = range(0, micro.tile_columns, lanes)
-    zeros = [code.value(0, I32 * lanes)] * len(offsets)
+    zeros = micro.start_sums([[code.value(0, I32 * lanes)] * len(offsets)])
     (products,) = micro.accumulate(
         zeros, [first_row], function.a.__add__, function.panel, panel.depth, micro.tile_strips, prefetch=lambda: None
     )
