@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tqdm import tqdm
 
@@ -20,11 +21,13 @@ import isa_models
 import problems
 from core import test_graph_operators as operators
 from draws import STAGE_FORMS, Draw
+from graph.test_attention import check_appending, check_random_attention
 from graph.test_changing_sizes import check_random_layer
+from graph.test_float_convolution import check_random_float_convolution
 from graph.test_native import check_random_graph
+from onnx_models.test_recurrent import check_bits
 
 _SEEDS_PER_BATCH = 500
-_SEEDS_PER_GRAPH = 1000  # each graph compiles kernels of its own
 
 
 def any_block_format(draw: Draw) -> None:
@@ -44,8 +47,26 @@ def graph(draw: Draw) -> None:
     check_random_graph(draw.getrandbits(32))
 
 
-# Products have the most paths, and are the quickest to check.
-_MIX = (*[problems.product] * 12, *problems.KINDS, any_block_format, model_operator, check_random_layer)
+def recurrence(draw: Draw) -> None:
+    check_bits(1 + draw.size(70), draw.choice((np.float32, np.int8, np.uint8)))
+
+
+def cache_append(draw: Draw) -> None:
+    check_appending(1 + draw.size(130))
+
+
+# How often each kind is drawn. Products have the most paths, and are the quickest to check.
+# Those that plan a model and run it at changing sizes are the slowest, and each graph compiles kernels of its own.
+_SHARES = {
+    **dict.fromkeys((*problems.KINDS, any_block_format, model_operator), 40),
+    problems.product: 700,
+    check_random_layer: 10,
+    check_random_attention: 2,
+    check_random_float_convolution: 2,
+    recurrence: 1,
+    cache_append: 1,
+    graph: 1,
+}
 
 
 def first_failure(seeds: range) -> str | None:
@@ -53,7 +74,8 @@ def first_failure(seeds: range) -> str | None:
     kernels = list(isa_models.testable())
     for seed in seeds:
         draw = Draw(seed, STAGE_FORMS)
-        kind, kernel = draw.choice(_MIX) if seed % _SEEDS_PER_GRAPH else graph, draw.choice(kernels)
+        (kind,) = draw.choices(list(_SHARES), list(_SHARES.values()))
+        kernel = draw.choice(kernels)
         with pytest.MonkeyPatch.context() as patch:
             isa_models.select(kernel, patch)
             try:

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from child import in_child
+from draws import Draw
 from guards import GuardedPolicy
 
 from lowp._cpu import memory
@@ -83,6 +84,19 @@ def test_one_plan_serves_all_sizes(kernel, machine, heads):
     case.check(SIZES)
     assert len(case.model._plans) == 1
     case.check([("all", 0, 3, 3), ("all", 1, 0, 3), ("all", 1, 3, 0), ("all", 1, 30, 0)])
+
+
+def check_random_attention(draw):
+    key_heads = draw.randint(1, 3)
+    case = Case(key_heads * draw.randint(1, 3), key_heads, 1 + draw.size(70), 1 + draw.size(70), draw.chance(0.5))
+    spans = ("all", "causal", "window", "any")
+    case.check([(draw.choice(spans), draw.size(2), draw.size(50), draw.size(90)) for _ in range(3)])
+
+
+def test_random_attention(machine):
+    for seed in range(6):
+        machine(1 + seed % 3)
+        check_random_attention(Draw(seed))
 
 
 def test_keys_outside_a_span_reach_nothing(kernel):

@@ -3,8 +3,10 @@
 import sys
 
 import numpy as np
+import problems
 import pytest
 from child import in_child
+from draws import Draw
 from guards import GuardedPolicy
 
 from lowp._cpu import memory
@@ -34,10 +36,10 @@ def in_float64(x, w, bias, window, groups, bounds):
     return np.clip(np.concatenate([np.einsum("byxcij,nijc->byxn", *pair) for pair in pairs], 3) + bias, *bounds)
 
 
-def check(name, sizes):
-    rng, (shape, terms), trace = np.random.default_rng(0), CASES[name], Trace()
+def check(shape, terms, sizes, traced=(2, 7, 8)):
+    rng, trace = np.random.default_rng(0), Trace()
     names, groups = ("batch", "height", "width"), terms.get("groups", 1)
-    x = placeholder("x", [*map(trace.symbol, names, (2, 7, 8)), shape[3] * groups], np.float32)
+    x = placeholder("x", [*map(trace.symbol, names, traced), shape[3] * groups], np.float32)
     w, bias = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[0], np.float32)
     y = float_convolution(x, w, bias, **terms)
     model = Model([x], [y], trace)
@@ -53,8 +55,25 @@ def check(name, sizes):
 @pytest.mark.parametrize("name", CASES)
 def test_one_plan_gives_the_definitions_bits_at_every_size(kernel, machine, name):
     machine(3)
-    assert len(check(name, [(2, 7, 8), (1, 13, 21), (3, 2, 3)])._plans) == 1
-    check(name, [(1, 1, 1), (0, 4, 4)])
+    assert len(check(*CASES[name], [(2, 7, 8), (1, 13, 21), (3, 2, 3)])._plans) == 1
+    check(*CASES[name], [(1, 1, 1), (0, 4, 4)])
+
+
+def check_random_float_convolution(draw):
+    dense = 1, 1 + draw.size(40), 1 + draw.size(70)
+    grouped = draw.choice((2, 5)), 1 + draw.size(9), 1 + draw.size(20)
+    depthwise = 1 + draw.size(70), 1, 1
+    groups, inputs, outputs = draw.choice((dense, grouped, depthwise))
+    window, image, geometry = problems._geometry(draw)
+    sizes = [(draw.size(2), *(side + draw.size(9) for side in image)) for _ in range(3)]
+    terms = geometry | {"groups": groups, "is_fused": draw.chance(0.7)}
+    check((groups * outputs, *window, inputs), terms, sizes, traced=sizes[0])
+
+
+def test_random_convolutions(machine):
+    for seed in range(9):
+        machine(1 + seed % 3)
+        check_random_float_convolution(Draw(seed))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -63,7 +82,7 @@ def test_one_plan_gives_the_definitions_bits_at_every_size(kernel, machine, name
 def test_nothing_outside_a_buffer_is_touched(end):
     memory.policy = GuardedPolicy(end)
     for name in CASES:
-        check(name, [(2, 7, 8), (1, 1, 1)])
+        check(*CASES[name], [(2, 7, 8), (1, 1, 1)])
 
 
 @pytest.mark.parametrize("name", ["pointwise", "grouped", "depthwise", "sliced by taps"])
