@@ -109,12 +109,14 @@ MUTATIONS = [
         },
     ),
     *_in(
-        "_cpu/convolutions.py",
+        "_cpu/convolutions/as_product.py",
         _RANDOM,
-        {
-            "convolution: pads with 0": ("0 if zero_is_outside else self._zero", "0"),
-            "depthwise: no zero point": ("self._zero + copy_shift(", "copy_shift("),
-        },
+        {"convolution: pads with 0": ("0 if call.zero_is_outside else filters.image_zero", "0")},
+    ),
+    *_in(
+        "_cpu/convolutions/algorithms.py",
+        _RANDOM,
+        {"depthwise: no zero point": ("filters.image_zero + copy_shift(", "copy_shift(")},
     ),
     *_in("_cpu/ops/product/driver.py", _RANDOM, {"int16: high bytes count once": (".to(I64) << 8)", ".to(I64))")}),
     *_in(

@@ -7,7 +7,8 @@ import pytest
 from draws import STAGE_FORMS, Draw, form_name
 
 import lowp
-from lowp._cpu import convolutions, kernels
+from lowp._cpu import kernels
+from lowp._cpu.convolutions import choice
 from lowp._cpu.ops import blocks
 from lowp._cpu.ops.winograd import lower as winograd
 
@@ -18,8 +19,8 @@ def slices(monkeypatch):
     taken, lower = [], winograd.lower
     monkeypatch.setattr(winograd.WinogradForm, "cycles", lambda *_: 1)
     monkeypatch.setattr(winograd, "lower", lambda form, *rest: taken.append(form.slices) or lower(form, *rest))
-    monkeypatch.setattr(convolutions.Filters, "_as_direct", lambda *_: None)
-    monkeypatch.setattr(convolutions, "gathering_cycles", lambda *_: 2**60)
+    monkeypatch.setattr(choice, "as_direct", lambda *_: None)
+    monkeypatch.setattr(choice, "gathering_cycles", lambda *_: 2**60)
     return taken
 
 
