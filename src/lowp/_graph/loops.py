@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -36,6 +37,10 @@ class Fused(NamedTuple):
     term: Term
     axes: Axes
 
+    @property
+    def loop(self) -> Loop:
+        return self.term.loop
+
 
 @dataclass(eq=False)
 class Loop:
@@ -63,6 +68,10 @@ class Loop:
     def operands(self) -> list[Place]:
         return [*self.loads, *(place for _, place in self.stores)]
 
+    def note(self, label: Iterable[Source]) -> None:
+        """Records that the loop does the work of these nodes."""
+        self.label |= dict.fromkeys(label)
+
     def add(self, primitive: str, dtype: np.dtype, *inputs: Term, values: np.ndarray | None = None) -> Term:
         self.terms.append(Term(self, primitive, dtype, inputs, values=values))
         return self.terms[-1]
@@ -87,15 +96,19 @@ class Loop:
         self.reduced = other.reduced if self.reduced is None else self.reduced
 
     def memory_order(self) -> list[int]:
-        """That of the first load that moves along every axis."""
+        """The axes, outermost first, as they lie in the first load that moves along all of them."""
         whole = (place for place in self.loads if not any(map(is_zero, place.strides)))
         return next((place.order for place in whole), list(range(len(self.domain))))
 
     def close(self) -> None:
-        """Reduced axes become neighbours: the innermost, or else just outside it."""
-        order, reduced = self.memory_order(), list(self.reduced or ())
-        kept = [axis for axis in order if axis not in reduced]
-        self.order = [*kept, *reduced] if not reduced or order[-1] in reduced else [*kept[:-1], *reduced, kept[-1]]
+        """Settles the order of the axes. The reduced ones go together: innermost, or else just outside that."""
+        in_memory = self.memory_order()
+        reduced = list(self.reduced or ())
+        kept = [axis for axis in in_memory if axis not in reduced]
+        if not reduced or in_memory[-1] in reduced:
+            self.order = [*kept, *reduced]
+        else:
+            self.order = [*kept[:-1], *reduced, kept[-1]]
 
     @property
     def across(self) -> bool:
@@ -103,10 +116,12 @@ class Loop:
         return bool(self.reduced and self.order and self.order[-1] not in self.reduced)
 
     def _reduced_walks(self, operands: list[Place]) -> list[Shape]:
+        """The reduced axes, joined where they can be. If one is empty, it stands for them all."""
         walks = [self.walk(axis, operands) for axis in reversed(self.reduced or ())]
         return [walk for walk in walks if is_zero(walk[0])][:1] or merged(walks)
 
     def walk(self, axis: int, operands: list[Place]) -> Shape:
+        """An axis's length, and then each operand's stride along it."""
         return (self.domain[axis], *(place.strides[axis] for place in operands))
 
     def reduces_along_one_stride(self, place: Place) -> bool:
@@ -116,11 +131,11 @@ class Loop:
         """The columns, the rows and then any others. Each is its length, then each operand's stride."""
         assert self.order is not None
         unit = (1, *[0] * len(operands))
-        kept = merged(self.walk(axis, operands) for axis in reversed(self.order) if axis in self.kept)
+        walks = merged(self.walk(axis, operands) for axis in reversed(self.order) if axis in self.kept)
         if self.reduced is not None:
             (reduced,) = self._reduced_walks(operands) or [unit]
-            kept.insert(self.across, reduced)
-        # A difference of sizes, such as a cache's length before a run, is typically 0 but is not few.
-        elif len(kept) > 1 and 0 < typical(kept[0][0]) <= FEW_COLUMNS < typical(kept[1][0]):
-            kept[:2] = kept[1], kept[0]
-        return kept + [unit] * (2 - len(kept))
+            walks.insert(1 if self.across else 0, reduced)
+        # Short rows are walked as columns. A typical length of 0 is a difference of sizes, which may really be large.
+        elif len(walks) > 1 and 0 < typical(walks[0][0]) <= FEW_COLUMNS < typical(walks[1][0]):
+            walks[:2] = walks[1], walks[0]
+        return walks + [unit] * (2 - len(walks))

@@ -11,7 +11,7 @@ import numpy as np
 from lowp._cpu import models as cpu
 from lowp._cpu.dynamic_convolutions import DynamicConvolution
 from lowp._graph import ops
-from lowp._graph.fusion import Call
+from lowp._graph.fusion import OperatorStep
 from lowp._graph.loops import Loop
 from lowp._graph.places import Buffer, Place
 from lowp._graph.primitives import STORED
@@ -168,7 +168,7 @@ class Lowering:
                 prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
             self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
-    def _product(self, call: Call, op: ops.Product) -> ops.Native:
+    def _product(self, call: OperatorStep, op: ops.Product) -> ops.Native:
         a, b, zero_point, *_ = call.tensor.inputs
         weights = None if call.operands[1] else b.value
         known = None if zero_point.value is None else int(zero_point.value)
@@ -176,7 +176,7 @@ class Lowering:
         product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
         return ops.Native("product", product.lower, product.form, product.constants, lambda: product.overflow_message)
 
-    def _convolution(self, call: Call, op: ops.Convolution) -> ops.Native:
+    def _convolution(self, call: OperatorStep, op: ops.Convolution) -> ops.Native:
         w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:3])
         assert w is not None
         if zero_point is None:
@@ -188,7 +188,7 @@ class Lowering:
         convolution = cpu.ConvolutionLayer(self.kernel, w, op.window, op.groups, *terms)
         return ops.Native("convolution", convolution.lower, overflow_message=lambda: convolution.overflow_message)
 
-    def _operator(self, call: Call) -> ops.Native:
+    def _operator(self, call: OperatorStep) -> ops.Native:
         isa = self.kernel.isa
         match op := call.tensor.op:
             case ops.Pool():
@@ -212,7 +212,7 @@ class Lowering:
                 return self._convolution(call, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
 
-    def _prepare_call(self, call: Call) -> PreparedStep:
+    def _prepare_call(self, call: OperatorStep) -> PreparedStep:
         operator, operands = self._operator(call), (*call.operands, call.result)
 
         def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowp._graph import ops
-from lowp._graph.fusion import Call
+from lowp._graph.fusion import OperatorStep
 from lowp._graph.loops import FEW_COLUMNS, Loop
 from lowp._graph.operators.dense import Dense
 from lowp._graph.operators.float_convolution import FloatConvolution
@@ -21,18 +21,18 @@ _LAYERS = (ops.Product, ops.Convolution, Dense, FloatConvolution)
 
 
 class Joined(NamedTuple):
-    layer: Call
+    layer: OperatorStep
     sequel: Loop
     axes: list[Shape]  # the result's columns and its rows. Each is its length, then each of the loop's operands' stride
 
 
-def with_sequels(steps: Sequence[Loop | Call], results: Sequence[Place]) -> list[Loop | Call | Joined]:
+def with_sequels(steps: Sequence[Loop | OperatorStep], results: Sequence[Place]) -> list[Loop | OperatorStep | Joined]:
     users = Counter(buffer for step in steps for buffer in _buffers(step))
     users.update(place.buffer for place in results)
-    found: list[Loop | Call | Joined] = []
+    found: list[Loop | OperatorStep | Joined] = []
     for step in steps:
         before = found[-1] if found else None
-        if isinstance(before, Call) and isinstance(step, Loop) and (axes := _as_matrix(before, step)):
+        if isinstance(before, OperatorStep) and isinstance(step, Loop) and (axes := _as_matrix(before, step)):
             is_private = users[before.result.buffer] == 2
             found[-1] = Joined(_in_place(before, step) if is_private else before, step, axes)
         else:
@@ -40,12 +40,12 @@ def with_sequels(steps: Sequence[Loop | Call], results: Sequence[Place]) -> list
     return found
 
 
-def _buffers(step: Loop | Call) -> set[Buffer]:
+def _buffers(step: Loop | OperatorStep) -> set[Buffer]:
     places = step.operands if isinstance(step, Loop) else [*step.operands, step.result]
     return {place.buffer for place in places if place}
 
 
-def _as_matrix(layer: Call, loop: Loop) -> list[Shape] | None:
+def _as_matrix(layer: OperatorStep, loop: Loop) -> list[Shape] | None:
     """The loop's axes as `Joined` has them, if it reads each element of the layer's result only for its own place."""
     result = layer.result
     if not isinstance(layer.tensor.op, _LAYERS) or loop.reduced is not None or not loop.stores:
@@ -72,7 +72,7 @@ def _axis_like(read: Place, result: Place, axis: int) -> int | None:
     return next((number for number, walk in walks if equal(walk[0], length) and equal(walk[1], stride)), None)
 
 
-def _in_place(layer: Call, loop: Loop) -> Call:
+def _in_place(layer: OperatorStep, loop: Loop) -> OperatorStep:
     """Has the layer write where the loop will, if the two results lie alike. Nothing else may read the layer's."""
     reading = [term for term in loop.terms if term.source and term.source.buffer is layer.result.buffer]
     (_, target), *other_stores = loop.stores

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lowp._graph import build, functions, ops
+from lowp._graph import build, functions
 from lowp._graph.finding_attention import product_or_attention
 from lowp._graph.primitives import FLOAT32, INT32, INT64
-from lowp._graph.sizes import Shape, broadcast_shapes, same
+from lowp._graph.simplifying import pad_in_window
+from lowp._graph.sizes import Shape, broadcast_shapes
 from lowp._graph.tensor import Tensor, constant, select
 from lowp._spec.checks import EIGHT_BIT
 from lowp._spec.stages import Accumulator
@@ -25,7 +26,7 @@ from lowp.onnx._translate.movement import as_images, channels_first, transposed
 from lowp.onnx._translate.rounded import Rounded
 from lowp.onnx._translate.table import TRANSLATORS, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
-from lowp.onnx._windows import kept_plane, plane, window_axes
+from lowp.onnx._windows import WindowAxis, kept_plane, plane, window_axes
 
 # Quantizers that multiply the two scales in float64 write a bias scale this close to the float32 product.
 _SCALE_TOLERANCE = 2**-22
@@ -70,17 +71,13 @@ def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: 
     return Contraction(multiply, partial(build.reshape, shape=shape), shape, -1 if b.ndim > 1 else None, correction)
 
 
-def _without_padding(x: Tensor, zero_point: Tensor) -> tuple[Tensor, tuple[tuple[int, int], ...]]:
-    """Takes off a Pad that the window's own padding can stand for."""
-    op, padding = x.op, zero_point.value
-    if (
-        isinstance(op, ops.Pad)
-        and padding is not None
-        and op.value == padding
-        and same(sum(op.widths[:2], ()), [0] * 4)
-    ):
-        return x.inputs[0], op.widths[2:]
-    return x, ((0, 0),) * (x.ndim - 2)
+def _without_pad(x: Tensor, zero_point: Tensor, axes: list[WindowAxis]) -> tuple[Tensor, list[WindowAxis]]:
+    """The schedule does this too, but it cannot see a Pad behind the transpose to channels last."""
+    unpadded = pad_in_window(x, zero_point.value, range(2, x.ndim), [(axis.before, axis.after) for axis in axes])
+    if unpadded is None:
+        return x, axes
+    pairs = zip(axes, unpadded.padding, strict=True)
+    return unpadded.images, [axis._replace(before=before, after=after) for axis, (before, after) in pairs]
 
 
 def _image_zero_point(x: Value, zero_point: Value | None) -> Tensor:
@@ -99,19 +96,15 @@ def _convolution_layer(
             f"lowp convolves in one or two dimensions, but w has shape {w.shape}; "
             "use a copy of the model in QDQ form, where such a convolution runs in floats"
         )
-    filters, padded_sizes = known(w), x.shape[2:]
-    axes = window_axes(node, padded_sizes, filters.shape[2:])
+    filters = known(w)
+    axes = window_axes(node, x.shape[2:], filters.shape[2:])
     zero_point = _image_zero_point(x, x_zero_point)
-    codes, borders = _without_padding(tensor(x), zero_point)
-    widened_axes = [
-        axis._replace(before=axis.before + before, after=axis.after + after)
-        for axis, (before, after) in zip(axes, borders, strict=True)
-    ]
+    codes, axes = _without_pad(tensor(x), zero_point, axes)
     multiply = partial(
         build.convolution,
         as_images(codes),
         as_images(tensor(filters)),
-        **plane(widened_axes),
+        **plane(axes),
         groups=node.attribute("group", 1),
         x_zero_point=zero_point,
         w_zero_point=_filter_zero_points(w_zero_point),
