@@ -233,16 +233,22 @@ def round_to_codes(steps: Tensor, zero_point: Any, dtype: Any, clamp: tuple[int,
     return ((bounded + ROUNDER).bit_cast(INT32) + (offset - _ROUNDER_BITS)).saturate(dtype)
 
 
+def real_values(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """`(codes - zero_point) * scale`, as ONNX DequantizeLinear."""
+    is_centred = zero_point.value is not None and not zero_point.value.any()
+    steps = codes if is_centred else codes.cast(INT32) - zero_point.cast(INT32)
+    return steps.cast(FLOAT32) * scale
+
+
 def dequantize(x: Tensor) -> Tensor:
-    """As ONNX DequantizeLinear, by `x`'s coding."""
+    """The real values of `x`, by its coding."""
     if x.coding is None:
         raise ValueError(f"{x} has no scale, so it cannot be dequantized")
     axis = x.coding.axis
     shape = () if axis is None else (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
     scale = np.asarray(x.coding.scale, FLOAT32).reshape(shape)
     zero_point = np.asarray(x.coding.zero_point, INT32).reshape(shape)
-    steps = x.cast(INT32) - zero_point if zero_point.any() else x
-    return steps.cast(FLOAT32) * scale
+    return real_values(x, constant(scale), constant(zero_point))
 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

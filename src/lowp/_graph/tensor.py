@@ -25,7 +25,10 @@ _MAPS = {primitive: ops.Map(primitive) for primitive in PRIMITIVES}
 
 
 class Coding(NamedTuple):
-    """`real = (code - zero_point) * scale`. With an `axis`, both are 1-D along it; without, they are scalars."""
+    """`real = (code - zero_point) * scale`. With an `axis`, both are 1-D along it; without, they are scalars.
+
+    Both are plain numbers that the file states, so a translator can work out integer multipliers from them.
+    """
 
     scale: Any
     zero_point: Any

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from lowp._graph.tensor import Coding
 from lowp._operations import NoArithmetic, Values
 from lowp._operations.arithmetic import Arithmetic, Spread
 from lowp._spec.checks import EIGHT_BIT
@@ -15,7 +16,7 @@ from lowp._spec.stages import Accumulator, Dequantize, FloatScale
 from lowp.onnx._graph import Graph
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import DEQUANTIZERS, default_code_dtype, is_in_float32
-from lowp.onnx._translate.products import _SCALE_TOLERANCE, weight_axis
+from lowp.onnx._translate.products import is_scale_of_sums, weight_axis
 from lowp.onnx._windows import kept_parts, plane, window_axes
 
 _X, _W, _Y = ((role, f"{role}_scale", f"{role}_zero_point") for role in ("input", "weights", "output"))
@@ -36,16 +37,12 @@ ROLES: dict[str, tuple[str, ...]] = {  # of each operator's inputs
 _Move = Callable[[np.ndarray], np.ndarray]
 
 
-class _Coding(NamedTuple):
-    scale: np.ndarray
-    zero_point: np.ndarray  # of the codes' dtype
-
-    def codes(self, x: np.ndarray) -> np.ndarray:
-        """`x` is codes already, or real values, which are exactly those of codes if they were dequantized."""
-        if x.dtype.kind != "f":
-            return x
-        bounds = np.iinfo(self.zero_point.dtype)
-        return (np.rint(x / self.scale) + self.zero_point).clip(bounds.min, bounds.max).astype(bounds.dtype)
+def _as_codes(coding: Coding, x: np.ndarray) -> np.ndarray:
+    """`x` is codes already, or dequantized codes. The result has the dtype of the zero point."""
+    if x.dtype.kind != "f":
+        return x
+    bounds = np.iinfo(coding.zero_point.dtype)
+    return (np.rint(x / coding.scale) + coding.zero_point).clip(bounds.min, bounds.max).astype(bounds.dtype)
 
 
 def _one(term: np.ndarray) -> np.ndarray:
@@ -70,35 +67,43 @@ def _dequantizer(graph: Graph, name: str) -> tuple[Node, str]:
     return node, node.input(0) if node.outputs[0] == name else name
 
 
-def _coding(graph: Graph, node: Node, values: Values) -> _Coding:
+def _coding(graph: Graph, node: Node, values: Values) -> Coding:
     """The scale and zero point of a quantizer or a dequantizer."""
     scale = values(node.input(1)).astype(np.float32)
     if node.input(2):
-        return _Coding(scale, values(node.input(2)))
+        return Coding(scale, values(node.input(2)))
     if node.kind not in DEQUANTIZERS:
         dtype: Any = default_code_dtype(node)
     elif source := graph.producers.get(node.input(0)):
         dtype = values(source.input(2)).dtype if "Quantize" in source.kind and source.input(2) else np.uint8
     else:
         dtype = (graph.inputs.get(node.input(0)) or values(node.input(0))).dtype
-    return _Coding(scale, np.zeros((), dtype))
+    return Coding(scale, np.zeros((), dtype))
 
 
 def _qdq_terms(graph: Graph, node: Node, values: Values) -> dict[str, np.ndarray]:
     """A QDQ layer's terms by role, as a QOperator node would have them."""
     x = _coding(graph, _dequantizer(graph, node.input(0))[0], values)
     source, name = _dequantizer(graph, node.input(1))
-    w, stored = _coding(graph, source, values), values(name)
+    w = _coding(graph, source, values)
+    stored = values(name)
     along = (-1, *[1] * (stored.ndim - 1 - (weight_axis(node, stored.ndim) or 0)))
-    weights = _Coding(w.scale.reshape(along), w.zero_point.reshape(along)).codes(stored)
-    terms = dict(zip((*_X[1:], *_W), (*x, weights, *w), strict=True))
+    weights = _as_codes(Coding(w.scale.reshape(along), w.zero_point.reshape(along)), stored)
+    terms = {
+        "input_scale": x.scale,
+        "input_zero_point": x.zero_point,
+        "weights": weights,
+        "weights_scale": w.scale,
+        "weights_zero_point": w.zero_point,
+    }
     if not node.input(2):
         return terms
-    beta, unit = np.float32(node.attribute("beta", 1.0)), np.float32(node.attribute("alpha", 1.0)) * x.scale * w.scale
+    beta = np.float32(node.attribute("beta", 1.0))
+    unit = np.float32(node.attribute("alpha", 1.0)) * x.scale * w.scale
     source = graph.producers.get(node.input(2), node)
     if source.kind in DEQUANTIZERS and (codes := values(source.input(0))).dtype == np.int32:
-        scale, zero_point = _coding(graph, source, values)
-        if not zero_point.any() and (np.abs(beta * scale - unit) <= _SCALE_TOLERANCE * np.abs(unit)).all():
+        bias = _coding(graph, source, values)
+        if not bias.zero_point.any() and is_scale_of_sums(beta * bias.scale, unit):
             return terms | {"bias": codes}
     return terms | {"float_bias": beta * values(node.input(2))}
 
@@ -165,11 +170,12 @@ def _after(first: _Move, second: _Move, x: np.ndarray) -> np.ndarray:
     return second(first(x))
 
 
-def _with_stage(product: Arithmetic, scale: np.ndarray, y: _Coding, bounds: np.ndarray | None) -> Arithmetic:
-    ratio, y = scale / _one(y.scale), _Coding(_one(y.scale), _one(y.zero_point))
+def _with_stage(product: Arithmetic, scale: np.ndarray, y: Coding, bounds: np.ndarray | None) -> Arithmetic:
+    y = Coding(_one(y.scale), _one(y.zero_point))
+    ratio = scale / y.scale
     if not (np.isfinite(ratio) & (ratio >= 0)).all():
         raise NoArithmetic
-    clamp = None if bounds is None else y.codes(bounds).tolist()
+    clamp = None if bounds is None else _as_codes(y, bounds).tolist()
     stage = FloatScale(ratio, zero_point=y.zero_point.item(), dtype=y.zero_point.dtype, clamp=clamp)
     return product._replace(stage=stage, scale=np.asarray(ratio, np.float64))
 
@@ -196,12 +202,13 @@ def arithmetic(graph: Graph, node: Node, tail: list[Node], values: Values) -> Ar
         return product
     x_scale = _one(terms["input_scale"])
     if own_roles == _QDQ:
-        product = product._replace(as_input=partial(_after, _Coding(x_scale, x_zero_point).codes, product.as_input))
+        as_codes = partial(_as_codes, Coding(x_scale, x_zero_point))
+        product = product._replace(as_input=partial(_after, as_codes, product.as_input))
     scale = np.asarray(np.float32(node.attribute("alpha", 1.0)) * x_scale * by_channel(terms["weights_scale"]))
     if "output_scale" in terms:
         if "output_zero_point" not in terms:
             raise NoArithmetic
-        return _with_stage(product, scale, _Coding(terms["output_scale"], terms["output_zero_point"]), None)
+        return _with_stage(product, scale, Coding(terms["output_scale"], terms["output_zero_point"]), None)
     if own_roles == _QDQ and tail and "float_bias" not in terms and is_in_float32(tail[-1]):
         y = _coding(graph, tail[-1], values)
         if y.scale.size == 1 and y.zero_point.dtype in EIGHT_BIT:

@@ -1,38 +1,46 @@
-"""Which nodes multiply integers, told from the file alone: before any feed has given the tensors their shapes."""
+"""Which nodes multiply integers, told from the file alone: before any feed has given the tensors their shapes.
+
+It names no layer and no operator that moves codes. It asks the predicates that each translator is registered with, and
+gives them stand-ins for what a run would compute. A stand-in has a dtype and an encoding, but no real sizes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
 
+from lowp._graph.primitives import FLOAT16, FLOAT32
+from lowp._graph.tensor import Tensor, constant, placeholder
 from lowp._spec.checks import EIGHT_BIT
 from lowp.onnx._graph import Graph
 from lowp.onnx._halves import unwrapped
 from lowp.onnx._node import Node
-from lowp.onnx._translate.bitsandbytes import MATMUL_BNB4, runs_in_blocks
-from lowp.onnx._translate.blocks import are_block_weights
-from lowp.onnx._translate.codes import DEQUANTIZERS, QUANTIZERS, default_code_dtype, has_one_scale, is_in_float32
-from lowp.onnx._translate.products import QDQ_LAYERS, are_weights, has_integer_form, weight_axis
+from lowp.onnx._translate.codes import (
+    DEQUANTIZERS,
+    QUANTIZERS,
+    Dequantized,
+    default_code_dtype,
+    has_encoding,
+    has_one_scale,
+)
+from lowp.onnx._translate.table import INTEGER_LAYERS, KEEPERS_OF_CODES, Predicate
+from lowp.onnx._translate.values import Encoding
 
-_OF_ONNXRUNTIME = (
-    "DynamicQuantizeLSTM",
-    "DynamicQuantizeMatMul",
-    "MatMulIntegerToFloat",
-    "MatMulNBits",
-    "QAttention",
-    "QGemm",
-)
-_INTEGER_LAYERS = (
-    *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
-    *(f"com.microsoft.{name}" for name in _OF_ONNXRUNTIME),
-)
-_MOVES = (
-    *("DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity", "MaxPool", "Reshape"),
-    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
+_COMPUTED = placeholder("computed", (), FLOAT32)  # stands in for all but constants and dequantized codes
+_GUESSED_RANK = 3  # both a product and a convolution take weights of this rank
+
+
+@cache
+def _codes(dtype: np.dtype, rank: int) -> Tensor:
+    return placeholder("codes", (1,) * rank, dtype)
+
+
+def _stand_in(encoding: Encoding, rank: int = _GUESSED_RANK) -> Dequantized:
+    return Dequantized(_codes(encoding.dtype, rank), encoding)
 
 
 class LayerFinder:
@@ -41,65 +49,49 @@ class LayerFinder:
     def __init__(self, graph: Graph, constants: Mapping[str, Any]) -> None:
         self._graph = graph
         self._constants = {name: unwrapped(value) for name, value in constants.items()}
-        self._with_one_scale: set[str] = set()
+        self._values: dict[str, Any] = {**self._constants, "": None}  # with the stand-ins for dequantized codes
+        self._terms: dict[tuple[str, np.dtype], Tensor] = {}
         for node in graph.ordered_nodes:
-            if self._gives_one_scale(node):
-                self._with_one_scale.update(node.outputs)
+            if result := self._result(node):
+                self._values.update(dict.fromkeys(filter(None, node.outputs), result))
 
     def runs_on_lowp(self, node: Node) -> bool:
-        if node.kind == MATMUL_BNB4:
-            return runs_in_blocks(node)
-        if node.kind not in (*QDQ_LAYERS, "com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
-            return node.kind in _INTEGER_LAYERS
-        if are_block_weights(node, self._constants.get(node.input(1))):
-            return True
-        return self._has_one_scale(node.input(0)) and self._are_weights(node, node.input(1))
+        return self._holds(INTEGER_LAYERS.get(node.kind), node)
 
-    def _has_one_scale(self, name: str) -> bool:
-        return has_one_scale(self._constants[name]) if name in self._constants else name in self._with_one_scale
+    def _holds(self, predicate: Predicate | None, node: Node) -> bool:
+        return predicate is not None and predicate(node, *(self._values.get(name, _COMPUTED) for name in node.inputs))
 
-    def _gives_one_scale(self, node: Node) -> bool:
-        if node.kind == "Concat":
-            sources = [self._graph.producers.get(part) for part in node.inputs]
-            if not all(map(self._has_one_scale, node.inputs)):
-                return False
-            encodings = {self._encoding(source) if source else None for source in sources}
-            return len(encodings) == 1
-        if self._keeps_codes(node):
-            return self._has_one_scale(node.input(0))
-        return self._dequantizes_8_bits(node) and self._shape(node.input(1)) in ((), (1,))
+    def _result(self, node: Node) -> Dequantized | None:
+        """A stand-in for the node's outputs, if they are dequantized 8-bit codes that a run computes."""
+        keeps_codes = KEEPERS_OF_CODES.get(node.kind)
+        if not (keeps_codes or node.kind in DEQUANTIZERS) or not self._constants.keys().isdisjoint(node.outputs):
+            return None
+        if node.kind in DEQUANTIZERS:
+            return self._dequantized(node)
+        x: Any = self._values.get(node.input(0))
+        return _stand_in(x.encoding) if has_one_scale(x) and self._holds(keeps_codes, node) else None
 
-    def _are_weights(self, layer: Node, name: str) -> bool:
-        if name in self._constants:
-            return are_weights(layer, self._constants[name])
-        node = self._graph.producers.get(name)
-        if node is None:
-            return False
-        rank = len(self._shape(node.input(0)) or ())
-        if not has_integer_form(layer, rank or 2 + len(layer.attribute("kernel_shape", [0]))):
-            return False
-        if self._has_one_scale(name):
-            return True
-        is_per_channel = rank > 1 and node.attribute("axis", 1) % rank == weight_axis(layer, rank)
-        return is_per_channel and self._dequantizes_8_bits(node)
+    def _dequantized(self, node: Node) -> Dequantized | None:
+        codes, scale, zero_point = map(node.input, range(3))
+        dtype = self._dtype(zero_point or codes)
+        scale_dtype = self._dtype(scale)
+        if dtype not in EIGHT_BIT or not has_encoding(node, FLOAT32 if scale_dtype == FLOAT16 else scale_dtype):
+            return None
+        encoding = Encoding(self._term(scale, FLOAT32), self._term(zero_point, dtype))
+        rank = len(self._shape(codes) or ())
+        if self._shape(scale) in ((), (1,)):
+            return _stand_in(encoding, rank or _GUESSED_RANK)
+        return _stand_in(encoding._replace(axis=node.attribute("axis", 1) % rank), rank) if rank else None
 
-    def _keeps_codes(self, node: Node) -> bool:
-        if node.kind in ("Resize", "Upsample"):
-            return node.attribute("mode", "nearest") == "nearest"
-        if node.kind == "Pad":
-            filler = self._constants.get(node.input(2), 1) if node.input(2) else node.attribute("value", 0)
-            return node.attribute("mode", "constant") != "constant" or not np.any(filler)
-        return node.kind in _MOVES
-
-    def _encoding(self, dequantizer: Node) -> tuple[Any, ...]:
-        terms = [self._constants.get(name, name) for name in dequantizer.inputs[1:]]
-        return tuple((term.dtype, term.tobytes()) if isinstance(term, np.ndarray) else term for term in terms)
-
-    def _dequantizes_8_bits(self, node: Node) -> bool:
-        if node.kind not in DEQUANTIZERS or node.attribute("block_size") or not is_in_float32(node):
-            return False
-        has_float_scale = self._dtype(node.input(1)) in (np.float16, np.float32)
-        return has_float_scale and self._dtype(node.input(2) or node.input(0)) in EIGHT_BIT
+    def _term(self, name: str, dtype: np.dtype) -> Tensor:
+        """A scale or a zero point. Each has one stand-in, so that nodes that share it are seen to agree."""
+        if (name, dtype) not in self._terms:
+            value: Any = self._constants.get(name) if name else np.zeros((), dtype)
+            is_constant = isinstance(value, np.ndarray)
+            self._terms[name, dtype] = (
+                constant(np.squeeze(value), dtype) if is_constant else placeholder(name, (), dtype)
+            )
+        return self._terms[name, dtype]
 
     def _dtype(self, name: str) -> np.dtype:
         """The dtype of a tensor of codes or scales, found by following it back to where it is declared."""
@@ -117,6 +109,7 @@ class LayerFinder:
             name = node.input(2 if node.kind in QUANTIZERS else 0)
 
     def _shape(self, name: str) -> tuple[Any, ...] | None:
+        """The shape of a tensor of codes or scales, if the file shows it."""
         declared = self._constants.get(name, self._graph.inputs.get(name))
         node = self._graph.producers.get(name)
         if declared is not None:

@@ -25,7 +25,7 @@ from lowp.onnx._translate.heads import (
 )
 from lowp.onnx._translate.products import matmul_integer_to_float
 from lowp.onnx._translate.rounded import Rounded
-from lowp.onnx._translate.table import padded, translates
+from lowp.onnx._translate.table import always, padded, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, real, shared, tensor
 
 _LONGEST_WINDOW = 2**30  # which keeps a span within int32
@@ -129,7 +129,7 @@ def projected_attention(node: Node, *inputs: Any) -> Any:
     return _self_attention(node, biased(merged, bias), mask, past, attention_bias)
 
 
-@translates("com.microsoft.QAttention")
+@translates("com.microsoft.QAttention", multiplies_integers=always)
 def quantized_attention(node: Node, *inputs: Any) -> Any:
     x, w, bias, x_scale, w_scale, mask, x_zero_point, w_zero_point, past = padded(inputs, 9)
     merged = matmul_integer_to_float(node, x, w, x_scale, w_scale, x_zero_point, w_zero_point, bias)

@@ -38,12 +38,12 @@ def why_not_bnb4(node: Node) -> str | None:
     )
 
 
-def runs_in_blocks(node: Node) -> bool:
-    """The file's blocks run on from one column to the next, so lowp's are those that divide both."""
+def _runs_in_blocks(node: Node, *_: Value) -> bool:
     return bool(node.attribute("transB", 1)) and _span(node) % HALF_RUN == 0
 
 
 def _span(node: Node) -> int:
+    """lowp's block size. The file's blocks run on from one column to the next, so it must divide a column too."""
     return math.gcd(node.attribute("K"), node.attribute("block_size"))
 
 
@@ -60,11 +60,11 @@ def _read(node: Node, b: np.ndarray, absmax: np.ndarray) -> tuple[np.ndarray, np
     return codes.reshape(n, k), absmax.ravel()[starts // block_size].reshape(n, k // _span(node))
 
 
-@translates(MATMUL_BNB4)
+@translates(MATMUL_BNB4, multiplies_integers=_runs_in_blocks)
 def matmul_bnb4(node: Node, a: Value, b: Value, absmax: Value) -> Value:
     x, quant_type = real(a), node.attribute("quant_type")
     codes, peaks = _read(node, known(b), known(absmax))
-    if not runs_in_blocks(node):
+    if not _runs_in_blocks(node):
         w = _LEVELS[quant_type][codes] * peaks.repeat(_span(node), axis=1)
         return float_layer(node.rewritten("MatMul", []), x, constant(w.T if node.attribute("transB", 1) else w))
     (n, k), unit = codes.shape, _UNITS[quant_type]

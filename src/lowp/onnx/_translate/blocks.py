@@ -14,7 +14,7 @@ from lowp._graph.sizes import Shape
 from lowp._graph.tensor import Tensor, constant
 from lowp._spec.blocks import HALF_RUN, BlockArrays
 from lowp.onnx._node import Node
-from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.table import always, translates
 from lowp.onnx._translate.values import Light, NoGraphForm, Value, known, real
 
 MATMUL_N_BITS = "com.microsoft.MatMulNBits"
@@ -121,7 +121,7 @@ def read_n_bits(
     return Blocked(codes, scale, zero_point, 0, block_size).arrays(), order
 
 
-@translates(MATMUL_N_BITS)
+@translates(MATMUL_N_BITS, multiplies_integers=always)
 def matmul_n_bits(
     node: Node, a: Value, b: Value, scales: Value, zero_points: Any = None, groups: Any = None, bias: Any = None
 ) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from lowp._graph import build, functions
-from lowp._graph.primitives import FLOAT32, INT16, INT32
+from lowp._graph.primitives import FLOAT32, INT16
 from lowp._graph.sizes import Shape, broadcast_shapes, count
 from lowp._graph.tensor import Tensor, fma, labelled
 from lowp._spec.checks import EIGHT_BIT
@@ -34,10 +34,7 @@ class Dequantized(Light):
         return self.codes.shape
 
     def build(self) -> Tensor:
-        zero_point = self.encoding.zero_point
-        is_centred = zero_point.value is not None and not zero_point.value.any()
-        steps = self.codes if is_centred else self.codes.cast(INT32) - zero_point.cast(INT32)
-        return steps.cast(FLOAT32) * self.encoding.scale
+        return functions.real_values(self.codes, self.encoding.scale, self.encoding.zero_point)
 
     def quantized(self, output: Encoding) -> Tensor:
         return self.codes if self.encoding.is_same(output) else super().quantized(output)
@@ -69,8 +66,13 @@ def along_axis(scale: np.ndarray, zero_point: np.ndarray, axis: int, rank: int) 
     return Encoding(tensor(scale.reshape(shape)), tensor(zero_points.reshape(shape)), axis)
 
 
+def has_encoding(node: Node, scale_dtype: np.dtype) -> bool:
+    """Whether an `Encoding` says all that a quantizer or a dequantizer does."""
+    return scale_dtype == FLOAT32 and is_in_float32(node) and not node.attribute("block_size")
+
+
 def _encoding(node: Node, x: Value, scale: Value, zero_point: Value | None, dtype: np.dtype) -> Encoding:
-    if scale.dtype != FLOAT32 or node.attribute("block_size"):
+    if not has_encoding(node, scale.dtype):
         raise NoGraphForm
     if is_single(scale):
         return per_tensor(scale, zero_point, dtype)
@@ -98,7 +100,7 @@ def quantized(x: Value, output: Encoding) -> Tensor:
 @translates(*QUANTIZERS)
 def quantize_linear(node: Node, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
     dtype = default_code_dtype(node) if zero_point is None else zero_point.dtype
-    if x.dtype != FLOAT32 or dtype not in (*EIGHT_BIT, INT16) or not is_in_float32(node):
+    if x.dtype != FLOAT32 or dtype not in (*EIGHT_BIT, INT16):
         raise NoGraphForm
     output = _encoding(node, x, scale, zero_point, dtype)
     if output.axis is not None or dtype not in EIGHT_BIT:
@@ -109,9 +111,7 @@ def quantize_linear(node: Node, x: Value, scale: Value, zero_point: Value | None
 
 @translates(*DEQUANTIZERS)
 def dequantize_linear(node: Node, codes: Value, scale: Value, zero_point: Value | None = None) -> Value:
-    if not is_in_float32(node):
-        raise NoGraphForm
-    if node.attribute("block_size"):
+    if node.attribute("block_size") and is_in_float32(node):
         return blocked(node, codes, scale, zero_point)
     return Dequantized(tensor(codes), _encoding(node, codes, scale, zero_point, codes.dtype))
 

@@ -168,7 +168,14 @@ def where(_: Node, condition: Value, a: Value, b: Value) -> Value:
     return select(tensor(condition), tensor(a), tensor(b))
 
 
-@translates("Cast", "CastLike")
+def _casts_to_float32(node: Node, _x: Value, like: Value | None = None, *_: Any) -> bool:
+    """A cast to the dtype that its input has gives that input. At load, only a constant shows its dtype."""
+    if like is None:
+        return node.attribute("to") == onnx.TensorProto.FLOAT
+    return isinstance(like, np.ndarray) and like.dtype == FLOAT32
+
+
+@translates("Cast", "CastLike", keeps_codes=_casts_to_float32)
 def cast(node: Node, x: Value, like: Value | None = None) -> Value:
     if like is None and not isinstance(node.attribute("to"), int):
         raise NoGraphForm

@@ -11,7 +11,7 @@ from lowp._graph.sizes import Shape, Size, count
 from lowp._graph.tensor import Tensor, constant, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.movement import gathered, reshaped
-from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.table import always, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, tensor
 
 
@@ -59,12 +59,12 @@ def _scattered(node: Node, x: Value, updates: Value, places: Tensor, axes: int) 
     return build.reshape(scatter(rows, build.reshape(places, [length]), new_rows), x.shape)
 
 
-@translates("GatherElements")
+@translates("GatherElements", keeps_codes=always)
 def gather_elements(node: Node, x: Value, indices: Value) -> Value:
     return gathered(reshaped(x, [count(x.shape)]), _element_places(node, x, indices))
 
 
-@translates("GatherND")
+@translates("GatherND", keeps_codes=always)
 def gather_nd(node: Node, x: Value, indices: Value) -> Value:
     places, axes = _slice_places(x, indices, node.attribute("batch_dims", 0))
     return gathered(reshaped(x, (count(x.shape[:axes]), *x.shape[axes:])), places)

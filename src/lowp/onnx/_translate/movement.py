@@ -17,7 +17,7 @@ from lowp._graph.sizes import Shape, Size, broadcast_shapes, count
 from lowp._graph.tensor import Tensor, clip, constant, select
 from lowp.onnx._node import Node
 from lowp.onnx._translate.codes import Dequantized, along_axis, has_one_scale
-from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.table import always, translates
 from lowp.onnx._translate.values import (
     MOST_NUMBERS,
     Deferred,
@@ -98,26 +98,30 @@ def listed(node: Node, name: str, given: Value | None) -> Any:
     return node.attribute(name) if given is None else integers(given)
 
 
-@translates("Identity")
+@translates("Identity", keeps_codes=always)
 def identity(_: Node, x: Value) -> Value:
     return x
 
 
-@translates("Dropout")
-def dropout(node: Node, x: Value, _ratio: Any = None, training: Value | None = None) -> Value | tuple[Value, Value]:
-    if training is not None and known(training).any():
+def _is_inference(_node: Node, _x: Value, _ratio: Any = None, training: Value | None = None, *_: Any) -> bool:
+    return training is None or (isinstance(training, np.ndarray) and not training.any())
+
+
+@translates("Dropout", keeps_codes=_is_inference)
+def dropout(node: Node, x: Value, ratio: Any = None, training: Value | None = None) -> Value | tuple[Value, Value]:
+    if not _is_inference(node, x, ratio, None if training is None else known(training)):
         raise NoGraphForm
     if node.opset < 12 or not any(node.outputs[1:]):  # earlier opsets do not say what the mask is in an inference
         return x
     return x, build.broadcast(constant(True), x.shape)
 
 
-@translates("Transpose")
+@translates("Transpose", keeps_codes=always)
 def transpose(node: Node, x: Value) -> Value:
     return transposed(x, node.attribute("perm") or range(x.ndim)[::-1])
 
 
-@translates("Reshape")
+@translates("Reshape", keeps_codes=always)
 def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
     wanted = node.attribute("shape") if shape is None else sizes(shape)
     if not node.attribute("allowzero"):
@@ -125,20 +129,20 @@ def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
     return reshaped(x, wanted)
 
 
-@translates("Flatten")
+@translates("Flatten", keeps_codes=always)
 def flatten(node: Node, x: Value) -> Value:
     axis = node.attribute("axis", 1)
     return reshaped(x, (count(x.shape[:axis]), count(x.shape[axis:])))
 
 
-@translates("Squeeze")
+@translates("Squeeze", keeps_codes=always)
 def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
     chosen = listed(node, "axes", axes) or [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = {build.check_axis(axis, x.ndim) for axis in chosen}
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-@translates("Unsqueeze")
+@translates("Unsqueeze", keeps_codes=always)
 def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> Value:
     chosen, shape = listed(node, "axes", axes), list(x.shape)
     for axis in sorted(build.check_axis(axis, x.ndim + len(chosen)) for axis in chosen):
@@ -146,17 +150,17 @@ def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> Value:
     return reshaped(x, shape)
 
 
-@translates("Expand")
+@translates("Expand", keeps_codes=always)
 def expand(_: Node, x: Value, shape: Value) -> Value:
     return rearranged(x, partial(build.broadcast, shape=broadcast_shapes(tuple(sizes(shape)), x.shape)))
 
 
-@translates("Tile")
+@translates("Tile", keeps_codes=always)
 def tile(_: Node, x: Value, repeats: Value) -> Value:
     return rearranged(x, partial(functions.tile, repeats=sizes(repeats)))
 
 
-@translates("Slice")
+@translates("Slice", keeps_codes=always)
 def slice_(node: Node, x: Value, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Value:
     firsts, lasts = (node.attribute("starts"), node.attribute("ends")) if starts is None else map(sizes, (starts, ends))
     chosen = listed(node, "axes", axes) or range(len(firsts))
@@ -167,7 +171,7 @@ def slice_(node: Node, x: Value, starts: Any = None, ends: Any = None, axes: Any
     return x
 
 
-@translates("Split")
+@translates("Split", keeps_codes=always)
 def split(node: Node, x: Value, lengths: Value | None = None) -> tuple[Value, ...]:
     axis, parts = node.attribute("axis", 0), len(node.outputs)
     size = x.shape[build.check_axis(axis, x.ndim)]
@@ -179,7 +183,7 @@ def split(node: Node, x: Value, lengths: Value | None = None) -> tuple[Value, ..
     return tuple(_sliced(x, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(widths)]))
 
 
-@translates("Gather")
+@translates("Gather", keeps_codes=always)
 def gather(node: Node, x: Value, indices: Value) -> Value:
     axis = build.check_axis(node.attribute("axis", 0), x.ndim)
     size, places = x.shape[axis], tensor(indices)
@@ -222,29 +226,51 @@ class JoinedCodes(Deferred):
         return build.concatenate([part.quantized(output) for part in self.parts], self.axis)
 
 
-@translates("Concat")
+def _have_one_encoding(_: Node, *parts: Any) -> bool:
+    return all(has_one_scale(part) and part.encoding.is_same(parts[0].encoding) for part in parts)
+
+
+@translates("Concat", keeps_codes=_have_one_encoding)
 def concat(node: Node, *parts: Any) -> Value:
     axis, first = node.attribute("axis", 1), parts[0]
     if are_sizes(*parts):
         return from_sizes(np.concatenate([entries(part) for part in parts], axis), first.dtype)
-    if not all(map(has_one_scale, parts)):
-        return build.concatenate([tensor(part) for part in parts], axis)
-    if all(part.encoding.is_same(first.encoding) for part in parts):
+    if _have_one_encoding(node, *parts):
         return Dequantized(build.concatenate([part.codes for part in parts], axis), first.encoding)
-    return JoinedCodes(parts, axis)
+    if all(map(has_one_scale, parts)):
+        return JoinedCodes(parts, axis)
+    return build.concatenate([tensor(part) for part in parts], axis)
 
 
-@translates("Pad")
+def _filler(node: Node, value: Value | None) -> Any:
+    return node.attribute("value", 0) if value is None or 0 in value.shape else known(value).item()
+
+
+def _is_zero_point(x: Value, filler: Any) -> bool:
+    """Whether `filler` is what a constant zero point of the codes behind `x` stands for."""
+    if not isinstance(x, Dequantized) or x.encoding.axis is not None:
+        return False
+    return filler == 0 and x.encoding.zero_point.value is not None
+
+
+def _pads_codes(node: Node, x: Value, _pads: Any = None, value: Value | None = None, *_: Any) -> bool:
+    if node.attribute("mode", "constant") != "constant":
+        return True
+    is_constant = value is None or (isinstance(value, np.ndarray) and value.size <= 1)
+    return is_constant and _is_zero_point(x, _filler(node, value))
+
+
+@translates("Pad", keeps_codes=_pads_codes)
 def pad(node: Node, x: Value, pads: Any = None, value: Value | None = None, axes: Any = None) -> Value:
-    amounts, mode = node.attribute("pads") if pads is None else sizes(pads), node.attribute("mode", "constant")
+    amounts = node.attribute("pads") if pads is None else sizes(pads)
+    mode = node.attribute("mode", "constant")
     chosen = range(x.ndim) if axes is None else integers(axes)
     signed = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         signed[axis] = before, after
     widths = [(max(before, 0), max(after, 0)) for before, after in signed]
     if mode == "constant":
-        filler = node.attribute("value", 0) if value is None or 0 in value.shape else known(value).item()
-        return _cropped(_filled(x, widths, filler), signed)
+        return _cropped(_filled(x, widths, _filler(node, value)), signed)
     x = _cropped(x, signed)
     for axis, width in enumerate(widths):
         if any(width):
@@ -261,11 +287,9 @@ def _padded_places(size: Size, width: tuple[Size, Size], mode: Any) -> Tensor:
     return clip(places, 0, last) if mode == "edge" else last - abs(last - abs(places))
 
 
-def _filled(x: Value, widths: Sequence[tuple[int, int]], filler: Any) -> Value:
-    if isinstance(x, Dequantized) and x.encoding.axis is None and filler == 0:
-        zero_point = x.encoding.zero_point.value
-        if zero_point is not None:
-            return replace(x, codes=build.pad(x.codes, widths, zero_point))
+def _filled(x: Any, widths: Sequence[tuple[int, int]], filler: Any) -> Value:
+    if _is_zero_point(x, filler):
+        return replace(x, codes=build.pad(x.codes, widths, x.encoding.zero_point.value))
     return build.pad(tensor(x), widths, filler)
 
 
@@ -277,20 +301,24 @@ def _cropped(x: Value, pads: Sequence[tuple[int, int]]) -> Value:
     return x
 
 
-@translates("DepthToSpace")
+def _is_depth_first(node: Node, *_: Value) -> bool:
+    return node.attribute("mode", "DCR") == "DCR"
+
+
+@translates("DepthToSpace", keeps_codes=always)
 def depth_to_space(node: Node, x: Value) -> Value:
     (batch, depth, height, width), block = x.shape, node.attribute("blocksize")
     channels = depth // block**2
-    if node.attribute("mode", "DCR") == "DCR":
+    if _is_depth_first(node):
         tiles = transposed(reshaped(x, (batch, block, block, channels, height, width)), (0, 3, 4, 1, 5, 2))
     else:
         tiles = transposed(reshaped(x, (batch, channels, block, block, height, width)), (0, 1, 4, 2, 5, 3))
     return reshaped(tiles, (batch, channels, height * block, width * block))
 
 
-@translates("SpaceToDepth")
+@translates("SpaceToDepth", keeps_codes=_is_depth_first)
 def space_to_depth(node: Node, x: Value) -> Value:
-    if node.attribute("mode", "DCR") != "DCR":
+    if not _is_depth_first(node):
         raise NoGraphForm
     (batch, channels, height, width), block = x.shape, node.attribute("blocksize")
     rows, columns = height // block, width // block

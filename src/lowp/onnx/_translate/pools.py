@@ -43,17 +43,17 @@ def _geometry(node: Node, x: Value) -> tuple[list[int], list[WindowAxis], list[W
     return sizes, axes, reaching
 
 
-def keeps_order(x: Value) -> bool:
-    """Whether the larger of two codes behind `x` stands for the larger value."""
-    if not (isinstance(x, Dequantized) and has_one_scale(x)):
+def _pools_codes(node: Node, x: Any, *_: Any) -> bool:
+    """Whether the larger of two codes behind `x` stands for the larger value. Only NumPy gives a pool's indices."""
+    if not has_one_scale(x) or any(node.outputs[1:]):
         return False
     scale = x.encoding.scale.value
     return scale is not None and bool(scale > 0)
 
 
-@translates("MaxPool", "GlobalMaxPool")
+@translates("MaxPool", "GlobalMaxPool", keeps_codes=_pools_codes)
 def max_pool(node: Node, x: Any) -> Value:
-    if keeps_order(x):
+    if _pools_codes(node, x):
         return replace(x, codes=max_pool(node, x.codes))
     images = channels_last(tensor(x))
     if node.kind == "GlobalMaxPool":

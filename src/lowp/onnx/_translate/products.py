@@ -24,7 +24,7 @@ from lowp.onnx._translate.float_convolutions import convolved
 from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import as_images, channels_first, transposed
 from lowp.onnx._translate.rounded import Rounded
-from lowp.onnx._translate.table import TRANSLATORS, translates
+from lowp.onnx._translate.table import TRANSLATORS, always, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
 from lowp.onnx._windows import WindowAxis, kept_plane, plane, window_axes
 
@@ -168,7 +168,7 @@ def _optional(value: Value | None) -> Tensor | None:
     return None if value is None else tensor(value)
 
 
-@translates("MatMulInteger", "ConvInteger")
+@translates("MatMulInteger", "ConvInteger", multiplies_integers=always)
 def integer_layer(node: Node, x: Value, w: Value, x_zero_point: Any = None, w_zero_point: Any = None) -> Value:
     layer = _layer(node, x, x_zero_point, w, w_zero_point)
     if layer.correction is not None and x.shape[-1] > _DEEPEST_IN_INT32:
@@ -176,7 +176,7 @@ def integer_layer(node: Node, x: Value, w: Value, x_zero_point: Any = None, w_ze
     return Sums(layer)
 
 
-@translates("QLinearMatMul", "QLinearConv")
+@translates("QLinearMatMul", "QLinearConv", multiplies_integers=always)
 def qlinear_layer(node: Node, *inputs: Any) -> Value:
     x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias, *_ = *inputs, None
     layer, alpha = _layer(node, x, x_zero_point, w, w_zero_point), node.attribute("alpha", 1.0)
@@ -184,7 +184,7 @@ def qlinear_layer(node: Node, *inputs: Any) -> Value:
     return y.tensor if y_scale is None else y.quantized(per_tensor(y_scale, y_zero_point))
 
 
-@translates("com.microsoft.QGemm")
+@translates("com.microsoft.QGemm", multiplies_integers=always)
 def qgemm(node: Node, *inputs: Any) -> Value:
     """QLinearMatMul with Gemm's attributes, a bias that comes earlier, and float32 results without y_zero_point."""
     bias, y_scale, y_zero_point, *_ = *inputs[6:], None, None, None
@@ -193,14 +193,14 @@ def qgemm(node: Node, *inputs: Any) -> Value:
     return qlinear_layer(node, *inputs[:6], y_scale, y_zero_point, bias)
 
 
-@translates("com.microsoft.MatMulIntegerToFloat")
+@translates("com.microsoft.MatMulIntegerToFloat", multiplies_integers=always)
 def matmul_integer_to_float(_: Node, a: Value, b: Value, a_scale: Value, b_scale: Value, *optional: Any) -> Scaled:
     a_zero_point, b_zero_point, bias, *_unused = *optional, None, None, None
     layer = product_layer(a, a_zero_point, b, b_zero_point)
     return scaled(layer, real(a_scale), real(b_scale), float_bias=_optional(bias), requantizes=False)
 
 
-@translates("com.microsoft.DynamicQuantizeMatMul")
+@translates("com.microsoft.DynamicQuantizeMatMul", multiplies_integers=always)
 def dynamic_quantize_matmul(node: Node, a: Value, b: Value, b_scale: Value, *optional: Any) -> Value:
     codes, scale, zero_point = shared(functions.dynamic_quantize, real(a))
     return matmul_integer_to_float(node, codes, b, scale, b_scale, zero_point, *optional)
@@ -213,19 +213,30 @@ def weight_axis(node: Node, rank: int) -> int | None:
     return rank - 2 if node.attribute("transB") else rank - 1
 
 
-def has_integer_form(node: Node, rank: int) -> bool:
+def _has_integer_form(node: Node, rank: int) -> bool:
     """Whether lowp has an integer layer for this QDQ node, with weights of this rank."""
+    if "Conv" not in node.kind:
+        return not node.attribute("transBatchB")
     phases = math.prod(node.attribute("strides") or [])
     if node.kind == "ConvTranspose" and (node.attribute("group", 1) > 1 or phases > _MOST_PHASES):
         return False
-    return rank in (3, 4) if "Conv" in node.kind else not node.attribute("transBatchB")
+    return rank in (3, 4) and len(node.attribute("kernel_shape", [])) <= 2
 
 
-def are_weights(node: Node, w: Value) -> bool:
-    """Whether a QDQ layer can multiply by the codes behind `w`."""
-    if not isinstance(w, Dequantized) or w.codes.dtype not in EIGHT_BIT:
+def _are_qdq_operands(node: Node, x: Value, w: Value) -> bool:
+    """Whether a float layer can multiply the codes behind `x` by those behind `w`."""
+    if not has_one_scale(x) or not isinstance(w, Dequantized) or w.codes.dtype not in EIGHT_BIT:
         return False
-    return w.encoding.axis in (None, weight_axis(node, w.ndim)) and has_integer_form(node, w.ndim)
+    return w.encoding.axis in (None, weight_axis(node, w.ndim)) and _has_integer_form(node, w.ndim)
+
+
+def _multiplies_integers(node: Node, x: Any = None, w: Any = None, *_: Any) -> bool:
+    return _are_qdq_operands(node, x, w) or are_block_weights(node, w)
+
+
+def is_scale_of_sums(bias_scale: np.ndarray, unit: np.ndarray) -> bool:
+    """Whether a bias's codes can be added to sums, one step of which is worth `unit`."""
+    return bool((np.abs(bias_scale - unit) <= _SCALE_TOLERANCE * np.abs(unit)).all())
 
 
 def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -> Scaled:
@@ -235,7 +246,7 @@ def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -
     beta = np.float32(node.attribute("beta", 1.0))
     if isinstance(bias, Dequantized) and bias.codes.dtype == INT32 and not known(bias.encoding.zero_point).any():
         unit = np.float32(node.attribute("alpha", 1.0)) * known(x.encoding.scale) * known(w_scale)
-        if (np.abs(beta * known(bias.encoding.scale) - unit) <= _SCALE_TOLERANCE * np.abs(unit)).all():
+        if is_scale_of_sums(beta * known(bias.encoding.scale), unit):
             y.bias = bias.codes
             return y
     if bias is not None:
@@ -246,9 +257,9 @@ def _qdq_layer(node: Node, x: Dequantized, w: Dequantized, bias: Value | None) -
 QDQ_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
 
 
-@translates(*QDQ_LAYERS)
+@translates(*QDQ_LAYERS, multiplies_integers=_multiplies_integers)
 def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
-    if has_one_scale(x) and are_weights(node, w):
+    if _are_qdq_operands(node, x, w):
         return _qdq_layer(node, x, w, bias)
     if "Conv" in node.kind:
         return convolved(node, x, w, bias)
@@ -268,7 +279,7 @@ def float_layer(node: Node, x: Any, w: Any, bias: Value | None = None) -> Value:
     return y if bias is None or beta == 0 else y + beta * real(bias)
 
 
-@translates("com.microsoft.FusedGemm")
+@translates("com.microsoft.FusedGemm", multiplies_integers=_multiplies_integers)
 def fused_gemm(node: Node, *inputs: Any) -> Value:
     options = {name: node.attribute(f"activation_{name}") for name in ("alpha", "beta", "gamma")}
     activation = node.rewritten(node.attribute("activation"), [], **options)
@@ -280,7 +291,7 @@ def fused_gemm(node: Node, *inputs: Any) -> Value:
 _ACTIVATION_PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",)}
 
 
-@translates("com.microsoft.FusedConv")
+@translates("com.microsoft.FusedConv", multiplies_integers=_multiplies_integers)
 def fused_conv(node: Node, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
     y = float_layer(node, x, w, bias)
     y = y if addend is None else real(y) + real(addend)

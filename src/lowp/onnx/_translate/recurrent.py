@@ -14,7 +14,7 @@ from lowp._graph.primitives import FLOAT32, INT32
 from lowp._graph.tensor import Tensor, clip, constant, fma, maximum, select
 from lowp._spec.checks import check_choice
 from lowp.onnx._node import Node
-from lowp.onnx._translate.table import translates
+from lowp.onnx._translate.table import always, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, real, tensor
 
 Activation = Callable[[Tensor], Tensor]
@@ -169,7 +169,7 @@ def _coded(codes: Value, *terms: Value) -> list[Matrix]:
     return list(map(Matrix, values, scales, zero_points))
 
 
-@translates("com.microsoft.DynamicQuantizeLSTM")
+@translates("com.microsoft.DynamicQuantizeLSTM", multiplies_integers=always)
 def dynamic_quantize_lstm(node: Node, x: Value, w: Value, r: Value, *others: Any) -> tuple[Tensor, ...]:
     optional, w_terms, r_terms = others[:5], others[5:7], others[7:]
     return _layer(node, _KINDS["LSTM"], real(x), _coded(w, *w_terms), _coded(r, *r_terms), *optional)

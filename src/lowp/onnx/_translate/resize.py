@@ -93,24 +93,40 @@ def _stretches(node: Node, x: Value, scales: Value | None, targets: Value | None
             yield _Stretch(axis, x.shape[axis], _scaled_size(x.shape[axis], scale), constant(scale))
 
 
-@translates("Resize", "Upsample")
+def _is_early(node: Node) -> bool:
+    """Whether it has the inputs and the defaults from before opset 11."""
+    return node.opset < 11 or node.kind == "Upsample"
+
+
+def _coordinates(node: Node) -> str:
+    return "asymmetric" if _is_early(node) else node.attribute("coordinate_transformation_mode", "half_pixel")
+
+
+def _is_plain(node: Node) -> bool:
+    stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    return stretches and not node.attribute("antialias") and _coordinates(node) != "tf_crop_and_resize"
+
+
+def _is_nearest(node: Node, *_: Any) -> bool:
+    return node.attribute("mode", "nearest") == "nearest" and _is_plain(node)
+
+
+@translates("Resize", "Upsample", keeps_codes=_is_nearest)
 def resize(node: Node, x: Value, *inputs: Any) -> Value:
-    is_early = node.opset < 11 or node.kind == "Upsample"
-    scales, targets, *_ = *(inputs if is_early else inputs[1:]), None, None
-    mode = node.attribute("mode", "nearest")
-    is_plain = not node.attribute("antialias") and node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-    coordinates = "asymmetric" if is_early else node.attribute("coordinate_transformation_mode", "half_pixel")
-    if mode not in ("nearest", "linear") or not is_plain or coordinates == "tf_crop_and_resize":
+    is_linear = node.attribute("mode") == "linear" and _is_plain(node)
+    if not is_linear and not _is_nearest(node):
         raise NoGraphForm
+    scales, targets, *_ = *(inputs if _is_early(node) else inputs[1:]), None, None
+    coordinates = _coordinates(node)
     stretches = list(_stretches(node, x, scales, targets))
-    if mode == "linear":
+    if is_linear:
         y = tensor(x).cast(FLOAT32)
         for stretch in stretches:
             y = functions.resize_linear(y, stretch.positions(coordinates), stretch.axis)
         return y.cast(x.dtype)
     for stretch in stretches:
         rounding = node.attribute("nearest_mode", "round_prefer_floor")
-        if is_early:
+        if _is_early(node):
             rounding = "ceil" if known(stretch.scale) < 1 else "floor"
         positions = stretch.positions(coordinates)
         below = apply("floor", positions)

@@ -1,4 +1,4 @@
-"""Which function translates each kind of node."""
+"""Which function translates each kind of node, and what it declares about codes."""
 
 from __future__ import annotations
 
@@ -15,9 +15,32 @@ TRANSLATORS: dict[str, Callable[..., Any]] = {}
 """Each takes a node and its inputs, where None is an omitted one, and gives a value or a tuple of them."""
 
 
-def translates(*kinds: str) -> Callable[[Translator], Translator]:
+Predicate = Callable[..., bool]
+"""It takes what a translator does, but may read no size of an input: it is also asked at load, of stand-ins."""
+
+INTEGER_LAYERS: dict[str, Predicate] = {}
+KEEPERS_OF_CODES: dict[str, Predicate] = {}
+
+
+def always(*_: Any) -> bool:
+    return True
+
+
+def translates(
+    *kinds: str, multiplies_integers: Predicate | None = None, keeps_codes: Predicate | None = None
+) -> Callable[[Translator], Translator]:
+    """Registers a translator. `session.lowp_nodes` is worked out from the two predicates.
+
+    `multiplies_integers` says whether the node is a product or a convolution of codes.
+    `keeps_codes` says whether its results are still `Dequantized`, given a first input that has one scale.
+    """
+
     def register(translator: Translator) -> Translator:
         TRANSLATORS.update(dict.fromkeys(kinds, translator))
+        if multiplies_integers:
+            INTEGER_LAYERS.update(dict.fromkeys(kinds, multiplies_integers))
+        if keeps_codes:
+            KEEPERS_OF_CODES.update(dict.fromkeys(kinds, keeps_codes))
         return translator
 
     return register

@@ -34,7 +34,10 @@ class NotYetKnown(Exception):
 
 
 class Encoding(NamedTuple):
-    """`real = (code - zero_point) * scale`. Both are 0-D, or are constants that broadcast along `axis`."""
+    """`real = (code - zero_point) * scale`. Both are 0-D, or are constants that broadcast along `axis`.
+
+    Unlike those of a tensor's `Coding`, they are tensors: in ONNX a run may compute them, and each node has its own.
+    """
 
     scale: Tensor
     zero_point: Tensor  # of the codes' dtype
