@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnx_models.building import MICROSOFT, assert_same, declare, graph, model, node, on_runtime, one_node, rngs
 
 import lowp
-from lowp._graph.operators.dense import Dense
+from lowp._graph.operators.dense import DenseProduct
 from lowp.onnx import Session
 
 
@@ -48,7 +48,7 @@ def test_any_rows_equal_the_oracle_and_the_definition(rng, m, k, n):
     (found,) = Session(one_node("MatMul", {"x": x}, {"w": w}), bits=8).run(None, {"x": x})
     assert_same(found, oracle.dense(x, w))
     quantized = lowp.quantize(w, axis=1)
-    assert_same(Dense((quantized.values,), quantized.scale, None).define([x], (m, n)), found)
+    assert_same(DenseProduct((quantized.values,), quantized.scale, None).define([x], (m, n)), found)
 
 
 def test_siblings_are_one_step_for_all_lengths(graphs):

@@ -11,7 +11,7 @@ from onnx_models.building import MICROSOFT, codes, model, node, runtime, scales
 from lowp._cpu import memory
 from lowp._graph import functions, reference
 from lowp._graph.model import Model
-from lowp._graph.operators.recurrence import Matrix, recurrence
+from lowp._graph.operators.recurrence import GateWeights, recurrence
 from lowp._graph.tensor import placeholder
 from lowp.onnx import Session
 
@@ -78,9 +78,9 @@ def test_a_layer_is_native_and_agrees_with_onnxruntime_at_every_size(graphs, kin
 
 def check_bits(units, dtype):
     rng, shape = np.random.default_rng(1), (units, 2 * units)
-    weights = Matrix(rng.standard_normal(shape, np.float32))
+    weights = GateWeights(rng.standard_normal(shape, np.float32))
     if dtype != np.float32:
-        weights = Matrix(codes(rng, shape, dtype), scales(rng, shape[1], 0.01), codes(rng, shape[1], dtype))
+        weights = GateWeights(codes(rng, shape, dtype), scales(rng, shape[1], 0.01), codes(rng, shape[1], dtype))
 
     def cell(products, states, inputs):
         memory = states[1] * functions.sigmoid(products[0]) + inputs[0]

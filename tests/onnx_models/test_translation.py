@@ -227,7 +227,7 @@ def test_images_stay_channels_last_and_as_codes_between_convolutions(rng, graphs
     assert_as_written(Session(proto), proto, {"x": codes(rng, (2, 4, 6, 6), np.uint8)})
     found = kinds(graphs[0])
     assert (found.pop(ops.Transpose), found.pop(ops.Convolution)) == (2, 2)
-    assert set(found) - {ops.Input, ops.Constant} == work
+    assert set(found) - {ops.Input, ops.ConstantArray} == work
 
 
 def test_layers_on_both_sides_of_a_numpy_node_stay_on_lowp(rng, graphs):

@@ -69,7 +69,7 @@ class OwnWorker(Worker, mutable=True):
     pass
 
 
-class Work(Signature):
+class SeatWork(Signature):
     """What the caller's threads call, once for each seat."""
 
     run: ExportedRun
@@ -117,12 +117,12 @@ def _copy_job(code: ir.Function, run: ExportedRun, seat: Value) -> Value:
     return job
 
 
-def _define_work(module: Module, architecture: str) -> Work:
+def _define_work(module: Module, architecture: str) -> SeatWork:
     """Empties one seat's queue, then the others'. No thread waits for another, so the calls may come in any order."""
     poll = Poll.define(module, "lowp.poll")
     poll.code.leave(Worker.at(poll.worker).stop.atomic_load() != 0)
 
-    function = Work.define(module, "lowp.work")
+    function = SeatWork.define(module, "lowp.work")
     code, run, seat = function.code, function.run, function.arguments["seat"].to(I64)
     job, threads = _copy_job(code, run, _queue(run, seat).pointer), run.threads
     worker = OwnWorker.local(code, poll=poll, stop=run.address("stop"))
@@ -149,7 +149,7 @@ def _define_work(module: Module, architecture: str) -> Work:
     return function
 
 
-def _define_follow(module: Module, work: Work) -> Follow:
+def _define_follow(module: Module, work: SeatWork) -> Follow:
     function = Follow.define(module, "lowp.follow")
     code, run = function.code, function.run
     with code.loop(0, function.steps) as number:

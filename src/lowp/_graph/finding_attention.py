@@ -56,7 +56,7 @@ def _is_built_like(x: Tensor, template: Tensor, found: dict[Tensor, Tensor]) -> 
     match template.op:
         case ops.Input():
             return True
-        case ops.Constant(value):
+        case ops.ConstantArray(value):
             return x.value is not None and not x.ndim and bool(x.value == value)
         case ops.Map(primitive):
             is_alike = _is(x, primitive) and x.dtype == template.dtype

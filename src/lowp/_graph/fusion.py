@@ -276,7 +276,7 @@ def _may_join_late(spanned: Sequence[int | None], members: _Members, operands: S
 
 
 def _is_scalar(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, ops.Constant) and tensor.op.value.size == 1
+    return isinstance(tensor.op, ops.ConstantArray) and tensor.op.value.size == 1
 
 
 def _all_agree(members: _Members, axes: Axes) -> bool:

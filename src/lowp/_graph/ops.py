@@ -80,7 +80,7 @@ class Input(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Op):
+class ConstantArray(Op):
     value: np.ndarray  # with any strides, and never written to
 
 

@@ -66,7 +66,7 @@ def evaluate(tensor: Tensor, inputs: Sequence[np.ndarray], bindings: Bindings) -
 def define(op: ops.Op, inputs: Sequence[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """The result of `op`, whose sizes must be fixed. An operator that only moves elements takes any dtype."""
     match op:
-        case ops.Constant():
+        case ops.ConstantArray():
             return op.value
         case ops.Operator():
             return op.define(inputs, shape)

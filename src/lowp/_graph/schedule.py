@@ -166,7 +166,7 @@ class Schedule:
     def _add(self, tensor: Tensor) -> None:
         fusion, op = self._fusion, tensor.op
         match op:
-            case ops.Constant():
+            case ops.ConstantArray():
                 pass
             case ops.Map():
                 fusion.map(tensor, op.primitive, tensor.inputs)

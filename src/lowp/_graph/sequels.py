@@ -12,12 +12,12 @@ from typing import NamedTuple
 from lowp._graph import ops
 from lowp._graph.fusion import OperatorStep
 from lowp._graph.loops import FEW_COLUMNS, Loop
-from lowp._graph.operators.dense import Dense
+from lowp._graph.operators.dense import DenseProduct
 from lowp._graph.operators.float_convolution import FloatConvolution
 from lowp._graph.places import Buffer, Place, long_axes, merged, typical
 from lowp._graph.sizes import Shape, equal, is_one, same
 
-_LAYERS = (ops.Product, ops.Convolution, Dense, FloatConvolution)
+_LAYERS = (ops.Product, ops.Convolution, DenseProduct, FloatConvolution)
 
 
 class Joined(NamedTuple):

@@ -93,7 +93,7 @@ class Tensor:
     @property
     def value(self) -> np.ndarray | None:
         """A constant's array."""
-        return self.op.value if isinstance(self.op, ops.Constant) else None
+        return self.op.value if isinstance(self.op, ops.ConstantArray) else None
 
     def coded(self, coding: Coding | None) -> Tensor:
         """The same values, standing for other reals."""
@@ -153,7 +153,7 @@ def folded(tensor: Tensor) -> Tensor:
     """A constant if its inputs all are, unless it involves a symbol or is too costly. Or else `tensor` itself."""
     op, values = tensor.op, []
     for source in tensor.inputs:
-        if not isinstance(source.op, ops.Constant):
+        if not isinstance(source.op, ops.ConstantArray):
             return tensor
         values.append(source.op.value)
     if not (values or isinstance(op, ops.Operator)) or not is_fixed((*tensor.shape, *op.sizes)):
@@ -161,7 +161,7 @@ def folded(tensor: Tensor) -> Tensor:
     if not _is_worth_folding(tensor, values):
         return tensor
     value = reference.evaluate(tensor, values, {})
-    return Tensor(ops.Constant(value), (), tensor.shape, tensor.dtype, tensor.coding, tensor.label)
+    return Tensor(ops.ConstantArray(value), (), tensor.shape, tensor.dtype, tensor.coding, tensor.label)
 
 
 def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
@@ -196,7 +196,7 @@ def constant(value: Any, dtype: Any = None, coding: Coding | None = None) -> Ten
     """It keeps `value` without a copy, so nothing may write to that later."""
     array = np.asarray(int(value) if isinstance(value, Symbolic) else value, dtype)
     array = array.astype(check_dtype("a constant", array.dtype, STORED), copy=False)
-    return Tensor(ops.Constant(array), (), array.shape, array.dtype, coding, _label.get())
+    return Tensor(ops.ConstantArray(array), (), array.shape, array.dtype, coding, _label.get())
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:

@@ -17,7 +17,7 @@ _MAX_SIDE = 2**16
 _ONE = 2**10  # a pixel, in the integer kernel's positions
 
 
-class _Axis(NamedTuple):
+class _ResizedAxis(NamedTuple):
     number: int
     source: int
     target: int
@@ -41,12 +41,12 @@ class _Axis(NamedTuple):
         return values.reshape(-1, *[1] * (3 - self.number))
 
 
-def _axes(node: TfliteNode, options: Any) -> tuple[_Axis, _Axis]:
+def _axes(node: TfliteNode, options: Any) -> tuple[_ResizedAxis, _ResizedAxis]:
     (_, height, width, _), size = image_shape(node.input(0)), node.integers(1, "size")
     if len(size) != 2 or not all(1 <= side <= _MAX_SIDE for side in (height, width, *size)):
         raise ValueError(f"it resizes {[height, width]} to {size}, but each must be two sides of 1 to {_MAX_SIDE}")
     flags = options.AlignCorners(), options.HalfPixelCenters()
-    return _Axis(1, height, size[0], *flags), _Axis(2, width, size[1], *flags)
+    return _ResizedAxis(1, height, size[0], *flags), _ResizedAxis(2, width, size[1], *flags)
 
 
 def _nearest(node: TfliteNode) -> Tensor:
@@ -56,7 +56,7 @@ def _nearest(node: TfliteNode) -> Tensor:
     return y
 
 
-def _blend_integers(x: Tensor, axis: _Axis, dtype: np.dtype) -> Tensor:
+def _blend_integers(x: Tensor, axis: _ResizedAxis, dtype: np.dtype) -> Tensor:
     """`_ONE` times the interpolation along `axis`."""
     source, target = axis.ratio
     step = (_ONE * source + target // 2) // target
@@ -66,7 +66,7 @@ def _blend_integers(x: Tensor, axis: _Axis, dtype: np.dtype) -> Tensor:
     return low * axis.along(_ONE - fraction) + high * axis.along(fraction)
 
 
-def _neighbours(axis: _Axis) -> list[tuple[np.ndarray, np.ndarray]]:
+def _neighbours(axis: _ResizedAxis) -> list[tuple[np.ndarray, np.ndarray]]:
     """The pixels before and after each position, with their float32 weights."""
     positions = axis.scaled_centres - np.float32(axis.half_pixel / 2)
     below = np.maximum(np.floor(positions), 0)
@@ -74,7 +74,7 @@ def _neighbours(axis: _Axis) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(below, 1 - fraction), (np.ceil(positions), fraction)]
 
 
-def _blend_floats(x: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
+def _blend_floats(x: Tensor, rows: _ResizedAxis, columns: _ResizedAxis) -> Tensor:
     corners = [
         rows.take(columns.take(x, column), row).cast(FLOAT32) * row_weight * column_weight
         for column, column_weight in _neighbours(columns)

@@ -25,12 +25,12 @@ def dense(x: Tensor, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray | No
     if not x.ndim or x.shape[-1] != k:
         raise ValueError(f"x must have shape (..., {k}) to match weights of shape {codes.shape}, not {x.shape}")
     rows = build.reshape(x, (1, k)) if x.ndim == 1 else x
-    y = make(Dense((codes,), scale, bias), [rows], (*rows.shape[:-1], n), FLOAT32)
+    y = make(DenseProduct((codes,), scale, bias), [rows], (*rows.shape[:-1], n), FLOAT32)
     return build.reshape(y, (*x.shape[:-1], n))
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(Operator):
+class DenseProduct(Operator):
     """Each row is quantized as DynamicQuantizeLinear does a tensor. One that is not finite gives NaN."""
 
     codes: tuple[np.ndarray, ...]  # side by side
@@ -56,7 +56,7 @@ class Dense(Operator):
     def prepare(self, kernel: cpu.Kernel, tensor: Tensor) -> Native:
         stage = Dequantize(self.scale, float_bias=self.bias)
         product = cpu.DenseLayer(kernel, tensor.inputs[0].shape, np.hstack(self.codes), stage)
-        form = None if product.form is None else (Dense, product.form)
+        form = None if product.form is None else (DenseProduct, product.form)
         return Native("dense", product.lower_floats, form, product.constants)
 
     def contiguous_axis(self, number: int) -> int | None:
@@ -67,7 +67,7 @@ def with_siblings_joined(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Layers that read the same rows, as attention's three do, become one, so that those are quantized once."""
     families: dict[tuple[Tensor, bool], list[Tensor]] = {}
     for tensor in reference.ordered(outputs):
-        if isinstance(tensor.op, Dense):
+        if isinstance(tensor.op, DenseProduct):
             families.setdefault((tensor.inputs[0], tensor.op.bias is None), []).append(tensor)
     siblings = {member.op: family for family in families.values() if len(family) > 1 for member in family}
     parts: dict[Op, Tensor] = {}
@@ -86,7 +86,7 @@ def _as_parts_of_one(family: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[O
     scale = np.concatenate([layer.scale for layer in layers])
     bias = None if layers[0].bias is None else np.concatenate([layer.bias for layer in layers])
     with labelled(*(source for member in family for source in member.label)):
-        whole = make(Dense(codes, scale, bias), [rows], (*rows.shape[:-1], len(scale)), FLOAT32)
+        whole = make(DenseProduct(codes, scale, bias), [rows], (*rows.shape[:-1], len(scale)), FLOAT32)
     start = 0
     for layer in layers:
         yield layer, build.slice_axis(whole, -1, start, start + len(layer.scale))

@@ -23,7 +23,7 @@ CellFunction = Callable[[list[Tensor], list[Tensor], list[Tensor]], Sequence[Ten
 """From the gates' products, the states and the inputs to the next states. Its constants are scalars."""
 
 
-class Matrix(NamedTuple):
+class GateWeights(NamedTuple):
     """(depth, columns) of float32, or of codes with a scale and a zero point for each column."""
 
     values: np.ndarray
@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
         return build.product(codes, constant(self.values), **zero_points, output=Dequantize(self.scale), factor=scale)
 
 
-def recurrence(function: CellFunction, weights: Matrix, first: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+def recurrence(function: CellFunction, weights: GateWeights, first: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """The states before the first step and after each, as (1 + steps, states, rows, units).
 
     `first` is (states, rows, units), and the first of them is the hidden one. The inputs are (steps, rows, units).
@@ -64,7 +64,7 @@ def recurrence(function: CellFunction, weights: Matrix, first: Tensor, inputs: S
 class Recurrence(ops.Operator):
     """The cell is a graph of Maps on scalars, from `loads` to `results`."""
 
-    weights: Matrix
+    weights: GateWeights
     loads: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
 

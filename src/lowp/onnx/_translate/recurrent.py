@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowp._graph import build, functions
-from lowp._graph.operators.recurrence import CellFunction, Matrix, recurrence
+from lowp._graph.operators.recurrence import CellFunction, GateWeights, recurrence
 from lowp._graph.primitives import FLOAT32, INT32
 from lowp._graph.tensor import Tensor, clip, constant, fma, maximum, select
 from lowp._spec.checks import check_choice
@@ -48,7 +48,7 @@ def _rnn(activations: Sequence[Activation], products: list[Tensor], _: list[Tens
     return [activations[0](products[0] + inputs[0])]
 
 
-class _Kind(NamedTuple):
+class _CellKind(NamedTuple):
     cell: Callable[..., Sequence[Tensor]]
     gates: int
     states: int
@@ -56,9 +56,9 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "GRU": _Kind(_gru, 3, 1, ("sigmoid", "tanh")),
-    "LSTM": _Kind(_lstm, 4, 2, ("sigmoid", "tanh", "tanh")),
-    "RNN": _Kind(_rnn, 1, 1, ("tanh",)),
+    "GRU": _CellKind(_gru, 3, 1, ("sigmoid", "tanh")),
+    "LSTM": _CellKind(_lstm, 4, 2, ("sigmoid", "tanh", "tanh")),
+    "RNN": _CellKind(_rnn, 1, 1, ("tanh",)),
 }
 
 
@@ -67,7 +67,7 @@ def lacking_activations(node: Node) -> list[str]:
     return [name for name in names if name.lower() not in _ACTIVATIONS]
 
 
-def _cell(node: Node, kind: _Kind, direction: int) -> CellFunction:
+def _cell(node: Node, kind: _CellKind, direction: int) -> CellFunction:
     count, limit = len(kind.activations), node.attribute("clip")
     names = [name.decode().lower() for name in node.attribute("activations", [])][direction * count :][:count]
     activations = [_ACTIVATIONS[name] for name in names or kind.activations]
@@ -99,7 +99,7 @@ def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
     return build.concatenate([build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
-def _inputs(kind: _Kind, products: Tensor, bias: Tensor | None, peepholes: Tensor | None) -> list[Tensor]:
+def _inputs(kind: _CellKind, products: Tensor, bias: Tensor | None, peepholes: Tensor | None) -> list[Tensor]:
     zeros = constant(np.zeros(2 * products.shape[-1], FLOAT32))
     biases = _pieces(build.reshape(zeros if bias is None else bias, zeros.shape), 2 * kind.gates)
     own, recurrent, others = biases[: kind.gates], biases[kind.gates :], []
@@ -111,7 +111,9 @@ def _inputs(kind: _Kind, products: Tensor, bias: Tensor | None, peepholes: Tenso
     return [*_pieces(products + addends, kind.gates), *others]
 
 
-def _layer(node: Node, kind: _Kind, x: Tensor, w: list[Matrix], r: list[Matrix], *optional: Any) -> tuple[Tensor, ...]:
+def _layer(
+    node: Node, kind: _CellKind, x: Tensor, w: list[GateWeights], r: list[GateWeights], *optional: Any
+) -> tuple[Tensor, ...]:
     bias, lengths, *firsts, peepholes = (None if value is None else tensor(value) for value in optional)
     direction = node.attribute("direction", "forward")
     check_choice("direction", direction, tuple(_BACKWARDS))
@@ -158,15 +160,15 @@ def _constant(value: Value) -> np.ndarray:
 def float_layer(node: Node, x: Value, w: Value, r: Value, *optional: Any) -> tuple[Tensor, ...]:
     if node.kind == "GRU" and not node.attribute("linear_before_reset"):  # whose steps each have two products
         raise NoGraphForm
-    matrices = ([Matrix(matrix.T) for matrix in _constant(real(weights))] for weights in (w, r))
+    matrices = ([GateWeights(matrix.T) for matrix in _constant(real(weights))] for weights in (w, r))
     return _layer(node, _KINDS[node.kind], real(x), next(matrices), next(matrices), *(*optional, *[None] * 5)[:5])
 
 
-def _coded(codes: Value, *terms: Value) -> list[Matrix]:
+def _coded(codes: Value, *terms: Value) -> list[GateWeights]:
     values = _constant(codes)
     shape = len(values), values.shape[-1]
     scales, zero_points = (np.broadcast_to(_constant(term).reshape(len(values), -1), shape).copy() for term in terms)
-    return list(map(Matrix, values, scales, zero_points))
+    return list(map(GateWeights, values, scales, zero_points))
 
 
 @translates("com.microsoft.DynamicQuantizeLSTM", multiplies_integers=always)

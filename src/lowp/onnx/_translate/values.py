@@ -168,7 +168,7 @@ def _moves_behind(x: Tensor) -> list[Tensor] | None:
     seen, stack = set[Tensor](), [x]
     while stack:
         step = stack.pop()
-        if not isinstance(step.op, ops.Input | ops.Constant | Count | ops.View | ops.Concatenate):
+        if not isinstance(step.op, ops.Input | ops.ConstantArray | Count | ops.View | ops.Concatenate):
             return None
         stack += [source for source in step.inputs if source not in seen]
         seen.update(step.inputs)
