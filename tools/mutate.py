@@ -91,7 +91,7 @@ MUTATIONS = [
         _RANDOM,
         {
             "32 bits: no column sums": ("bias - centred * block.a_zero(terms, 0)", "bias"),
-            "late bias: checks spare columns": ("(refused & wanted)", "refused"),
+            "late bias: checks spare columns": ("(refused & wanted,", "(refused,"),
             "32 bits: no row sums": ("value - b_zero * row_sum", "value"),
             "32 bits: no depth term": (" - block.b_zero(terms, panel.column + offset, width) * terms.k.to(I32)", ""),
             "32 bits: one zero point for all rows": ("value - sums * difference", "value"),

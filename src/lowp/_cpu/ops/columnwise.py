@@ -13,13 +13,14 @@ import numpy as np
 
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, Runs
-from lowp._cpu.llvm.ir import BOOL, F64, I32, I64, Type, Value, concatenate
+from lowp._cpu.llvm.ir import BOOL, F64, I32, I64, Type, Value
 from lowp._cpu.llvm.records import Pointer, Record
 from lowp._cpu.ops import parcels
 from lowp._cpu.ops.epilogue import PackedStage
 from lowp._cpu.ops.parcels import Vector
-from lowp._cpu.ops.stage import StageCode, StageKind, StageParcel, wide_type
-from lowp._cpu.program import Constant, Worker, report_overflow
+from lowp._cpu.ops.stage import StageCode, StageKind, StageParcel
+from lowp._cpu.ops.wide import add_wide, needs_check, refused_columns, report_if_any, wide_type
+from lowp._cpu.program import Constant, Worker
 
 
 def _start_type(kind: StageKind, wide: bool) -> Type:
@@ -64,6 +65,7 @@ class ColumnwiseCode:
         self._code, self._width = record.pointer.code, vectors * isa.lanes
         self._lanes, self._order = range(0, self._width, isa.lanes), order or range(self._width)
         self._start_type = _start_type(kind, wide)
+        self._checks = wide and needs_check(kind)
         self._overflowed = self._code.variable(0, BOOL * self._width)
 
     def _starts(self, column: Value) -> list[Value]:
@@ -78,12 +80,11 @@ class ColumnwiseCode:
         """Each row's results, in lane order. Only its first `counts` columns can overflow."""
         stage = StageCode(self._isa, self._kind, self._record.stage, column)
         if self._wide:
-            starts = self._starts(column)
-            rows = [[x.to(self._start_type) + start for x, start in zip(sums, starts, strict=True)] for sums in rows]
-        if self._start_type == I64:
+            rows = add_wide(self._kind, rows, self._starts(column))
+        if self._checks:
             for sums, count in zip(rows, counts, strict=True):
                 wanted = self._code.constant(I32, self._order) < count.min(self._width).to(I32)
-                self._overflowed.set(self._overflowed | concatenate([stage.refuses(x) for x in sums]) & wanted)
+                self._overflowed.set(self._overflowed | refused_columns(stage, [sums]) & wanted)
         row_scale = self._record.stage + StageParcel.offset("row_scale")
         return list(stage.apply(rows, self._lanes, [row_scale] * len(rows)))
 
@@ -103,9 +104,9 @@ class ColumnwiseCode:
             out.scatter(places.corner, Runs(places.spare, size * self._width), count.min(len(rows)), columns, size)
 
     def report(self, worker: Worker) -> None:
-        if self._start_type == I64:
-            with self._code.when(self._overflowed.reduce("or")):
-                report_overflow(worker)
+        """Call it once, after the last tile."""
+        if self._checks:
+            report_if_any(self._overflowed, worker)
 
 
 class Places(NamedTuple):

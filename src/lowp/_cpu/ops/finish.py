@@ -1,4 +1,7 @@
-"""Raw sums in memory to results, corrected in 64 bits and checked: `requantize`, and the end of a wide product."""
+"""Raw sums in memory to results, corrected in 64 bits and checked: `requantize`, and the end of a wide product.
+
+A tile's epilogue adds one int32 term to int32 sums in registers. Here the sums may be any int64, and so may each term.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,9 @@ from lowp._cpu.llvm.ir import BOOL, I32, I64, PTR, Module, Type, Value, Variable
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
 from lowp._cpu.ops.stage import StageCode, StageKind
+from lowp._cpu.ops.wide import report_if_any
 from lowp._cpu.ops.windows import Slide
-from lowp._cpu.program import Code, Scratch, Worker, report_overflow
+from lowp._cpu.program import Code, Scratch, Worker
 
 
 class RawSums(NamedTuple):
@@ -130,8 +134,10 @@ def finisher(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> None
                 refused = []
                 for index, correction in enumerate(terms.corrections([offset + lane for lane in lanes], isa.lanes)):
                     raw = sums[index].to(I64, source.signed)
-                    sums[index] = total = raw + correction
-                    refused.append(((total ^ raw) & (total ^ correction) < 0) | stage.refuses(total))
+                    total = raw + correction
+                    wrapped = (total ^ raw) & (total ^ correction) < 0  # its sign is that of neither term
+                    refused.append(wrapped | stage.refuses(total))
+                    sums[index] = total
                 wanted = code.constant(I32, range(width)) < count.to(I32)
                 overflowed.set(overflowed | concatenate(refused) & wanted)
             (values,) = stage.apply([sums], lanes, [block.row_scale_at(ending.terms, row)])
@@ -140,5 +146,4 @@ def finisher(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> None
             direct.select(target, ending.results).store(values)
             with code.when(~direct):
                 out.scatter(target, Runs(ending.results, 0), 1, count, kind.result_bytes)
-    with code.when(overflowed.reduce("or")):
-        report_overflow(finish.worker)
+    report_if_any(overflowed, finish.worker)

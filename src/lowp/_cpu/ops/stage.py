@@ -28,11 +28,6 @@ class StageKind(NamedTuple):
         return Type("i", 8 * self.result_bytes)
 
 
-def wide_type(kind: StageKind) -> Type:
-    """For sums that are under 2**53. Not every CPU converts int64 to floats in vectors."""
-    return F64 if kind.arithmetic in ("float32_scale", "float64_scale", "dequantize") else I64
-
-
 class StageParcel(Record):
     scale: Vector  # or the multiplier
     shift: Vector

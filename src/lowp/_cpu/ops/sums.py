@@ -1,4 +1,8 @@
-"""`row_sums` and `column_sums`: exact sums of 8-bit values along an array's last axis."""
+"""`row_sums` and `column_sums`: exact sums of 8-bit values along an array's last axis.
+
+A row kernel cannot stand in for this. Its integer sums wrap, where these must raise OverflowError, and it would widen
+each byte to an int64 lane, where this adds a whole vector of bytes at a time.
+"""
 
 from __future__ import annotations
 

@@ -6,19 +6,18 @@ If only the bias can take it further, that is added last, in 64 bits, and checke
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import reduce
 
 from lowp._cpu.kernels.base import Microkernel, Multiply, tiles
 from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.kernels.registers import RegisterTile
-from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value, concatenate
+from lowp._cpu.llvm.ir import I32, I64, Module, Operand, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
 from lowp._cpu.ops.epilogue import Block, Terms
-from lowp._cpu.ops.stage import VECTORS_AT_ONCE, HeldStage, StageCode, StageKind, wide_type
-from lowp._cpu.program import Code, Scratch, Worker, chosen, report_overflow
+from lowp._cpu.ops.stage import VECTORS_AT_ONCE, HeldStage, StageCode, StageKind
+from lowp._cpu.ops.wide import add_late_bias, needs_check, refused_columns, report_if_any
+from lowp._cpu.program import Code, Scratch, Worker, chosen
 from lowp._cpu.sizes import parts
 from lowp._spec.symbols import is_zero
 
@@ -129,14 +128,12 @@ class PanelCode:
         return direct, Runs(target, direct.select(self.out.row_stride, self.results_stride))
 
     def _with_bias(self, rows: Sequence[Sequence[Value]], columns: range) -> list[list[Value]]:
-        lanes, wide = self.isa.lanes, wide_type(self.kind)
-        biases = [self.block.bias(self.terms, self.column + at, lanes).to(I32).to(wide) for at in columns[::lanes]]
-        totals = [[x.to(wide) + bias for x, bias in zip(sums, biases, strict=True)] for sums in rows]
-        if wide == I64:
-            refused = reduce(operator.or_, (concatenate([self.stage.refuses(x) for x in sums]) for sums in totals))
+        firsts = (self.column + offset for offset in columns[:: self.isa.lanes])
+        totals = add_late_bias(self.kind, rows, self.block, self.terms, firsts)
+        if needs_check(self.kind):
+            refused = refused_columns(self.stage, totals)
             wanted = self.code.constant(I32, columns) < self.columns.to(I32)
-            with self.code.when((refused & wanted).reduce("or")):
-                report_overflow(self.arguments["worker"])
+            report_if_any(refused & wanted, self.arguments["worker"])
         return totals
 
     def store(
