@@ -64,7 +64,7 @@ class Journal:
         while self._key and chain.files < MOST_FILES:
             try:
                 seal, pickled, arrays = self._read_file(chain)
-                records.append(_Reader(io.BytesIO(pickled), [*sources, arrays]).load())
+                records.append(_PlanUnpickler(io.BytesIO(pickled), [*sources, arrays]).load())
             except (OSError, ValueError):
                 break
             region = _Region(arrays.ctypes.data, arrays, len(sources), 0)
@@ -76,7 +76,7 @@ class Journal:
         chain = self._chain
         if not self._key or chain.files >= MOST_FILES or self._key != cache_key.key(*self._recipe):
             return
-        writer = _Writer(pickled := io.BytesIO(), chain.regions, len(self._sources) + chain.files)
+        writer = _PlanPickler(pickled := io.BytesIO(), chain.regions, len(self._sources) + chain.files)
         try:
             writer.dump(record)
         except (pickle.PicklingError, AttributeError, TypeError):  # such as a constant that is a user's object
@@ -138,7 +138,7 @@ def _by_address(regions: Sequence[_Region]) -> tuple[_Region, ...]:
     return tuple(sorted(regions, key=lambda region: (region.address, region.array.size)))
 
 
-class _Writer(pickle.Pickler):
+class _PlanPickler(pickle.Pickler):
     """Puts places in the stead of arrays, and machine code in that of generators. `regions` are the arrays to write."""
 
     def __init__(self, file: BinaryIO, known: Sequence[_Region], source: int) -> None:
@@ -177,10 +177,10 @@ def _runnable(stored: bytes, features: tuple[str, ...]) -> jit.Compiled:
 
 
 def _view(*place: Any) -> np.ndarray:
-    raise NotImplementedError("a `_Reader` stands in for this")
+    raise NotImplementedError("a `_PlanUnpickler` stands in for this")
 
 
-class _Reader(pickle.Unpickler):
+class _PlanUnpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO, sources: Sequence[np.ndarray]) -> None:
         super().__init__(file)
         self._sources = sources

@@ -13,7 +13,7 @@ from lowp._spec.symbols import larger, smaller
 _BYTES_PER_CYCLE = 8  # a guess
 
 
-class _Axis(Axis):
+class AppendAxis(Axis):
     past: Integer
     new: Integer
     counts: Integer
@@ -41,7 +41,7 @@ def appender(module: Module, isa: Isa) -> None:
     fill = define_fill(module, isa)
     task = AppendTask.define(module)
     code, job = task.code, task.job
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, AppendAxis, task.index)
     count = (job.counts + at.offsets["counts"]).load(I32).to(I64)
     with code.when((count < 0) | (count >= job.choices)):
         report_bad_index(task.worker, count, job.choices)
@@ -73,7 +73,7 @@ def lower(isa: Isa, machine: Machine, past: Array, new: Array, counts: Array, ou
     cycles = out.layout.nbytes // _BYTES_PER_CYCLE
     blocks = Blocks(batch * heads, 1, 1, 1, 1, cycles, threads_for(cycles, machine.threads))
     job = AppendJob(
-        grid=blocks.grid(_Axis, axes),
+        grid=blocks.grid(AppendAxis, axes),
         past=Matrix(data=past.start, row_stride=past.layout.strides[2], column_stride=F32.size, copy=Code(copier, isa)),
         new=new.start,
         new_stride=new.layout.strides[2],

@@ -36,7 +36,7 @@ _RESULTS_PER_CYCLE, _BYTES_COPIED_PER_CYCLE, _CYCLES_PER_LINE = 4, 24, 60
 _TASKS_IF_TALL = 4
 
 
-class _Axis(Axis):
+class DirectAxis(Axis):
     image: Integer
     line: Integer
     group: Integer
@@ -133,7 +133,7 @@ def direct_driver(module: Module, micro: RegisterTile) -> None:
     """A block is whole lines, or part of one line."""
     task = DirectTask.define(module)
     code, job, out, down, across = task.code, task.job, task.job.tiles.out, task.job.down, task.job.across
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, DirectAxis, task.index)
     group, key = at.offsets["group"], at.matrix * job.grid.m + at.row
     with code.when(job.held.key < 0):
         _fill_tables(job, micro)
@@ -309,7 +309,7 @@ def lower(
         spare=Scratch(tall * micro.tile_columns * epilogue.stage.kind.result_bytes),
     )
     job = Direct(
-        grid=blocks.grid(_Axis, [axis for axis in axes if not is_one(axis["length"])]),
+        grid=blocks.grid(DirectAxis, [axis for axis in axes if not is_one(axis["length"])]),
         source=LineCopier.of(micro.isa, x, micro.value_bytes, shift, zero, band_stride // micro.value_bytes),
         down=Slide.of(window, 0, x.layout),
         across=Slide.of(window, 1, x.layout),

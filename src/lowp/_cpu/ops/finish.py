@@ -72,7 +72,7 @@ class Finisher(Record):
         return cls(function=Code(finisher, isa, (kind, source)), ending=ending)
 
 
-class _Row:
+class _RowCorrections:
     """The terms that one row's sums share."""
 
     def __init__(self, finish: Finish, row: Value) -> None:
@@ -121,7 +121,7 @@ def finisher(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> None
     out, element, width = ending.out, Type("i", source.bits), source.width(isa)
     lanes, overflowed = range(0, width, isa.lanes), code.variable(0, BOOL * width)
     with code.loop(0, block.rows) as row:
-        terms = None if source.ready else _Row(finish, row)
+        terms = None if source.ready else _RowCorrections(finish, row)
         with code.loop(0, block.columns, width) as offset:
             count = (block.columns - offset).min(width)
             origin = finish.raw + row * finish.raw_stride + offset * element.size

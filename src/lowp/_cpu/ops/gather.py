@@ -22,7 +22,7 @@ _LOOKUPS_AT_ONCE = 8
 _ELEMENT_BYTES = 1, 2, 4, 8
 
 
-class _Axis(Axis):
+class GatherAxis(Axis):
     data: Integer
     indices: Integer
     out: Integer
@@ -30,8 +30,8 @@ class _Axis(Axis):
 
 class GatherJob(Record):
     grid: Grid  # of runs
-    down: _Axis
-    across: _Axis
+    down: GatherAxis
+    across: GatherAxis
     data: Pointer
     indices: Pointer
     out: Pointer
@@ -100,7 +100,7 @@ def gather(module: Module, isa: Isa, index_dtype: str, widths: tuple[int, ...], 
     """A run is moved in the first of `widths` that it fills."""
     task, dtype = GatherTask.define(module), np.dtype(index_dtype)
     code, job = task.code, task.job
-    at, pace = Position(job.grid, _Axis, task.index), Pace(task, polls)
+    at, pace = Position(job.grid, GatherAxis, task.index), Pace(task, polls)
     is_table = (job.across.data == 0) & (job.across.indices == dtype.itemsize)
     is_table &= (job.across.out == job.run_bytes) & (job.choice_stride == job.run_bytes)
     for size in (size for size in _ELEMENT_BYTES if size in widths):
@@ -146,16 +146,16 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
     path = walk(shape, strides)
     if not path.m:
         return []
-    down, *batch = path.axes or [dict.fromkeys(_Axis.fields, 0) | {"length": 1}]
+    down, *batch = path.axes or [dict.fromkeys(GatherAxis.fields, 0) | {"length": 1}]
     matrices, m, n = path.matrices // down["length"], down["length"], path.m
     run_cycles = run_bytes // _BYTES_PER_CYCLE + 1
     cycles = matrices * m * n * run_cycles
     runs_per_line = larger(CACHE_LINE // larger(run_bytes, 1), 1)
     blocks = split(cycles, machine.threads, matrices, Cut(m), Cut(n, unit=runs_per_line))
     job = GatherJob(
-        grid=blocks.grid(_Axis, batch),
-        down=_Axis(**down),
-        across=_Axis(**{**path.row_strides, "length": n}),
+        grid=blocks.grid(GatherAxis, batch),
+        down=GatherAxis(**down),
+        across=GatherAxis(**{**path.row_strides, "length": n}),
         data=data.start,
         indices=indices.start,
         out=out.start,

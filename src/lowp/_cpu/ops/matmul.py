@@ -31,7 +31,7 @@ def _tile_vectors(isa: Isa) -> int:
     return (isa.registers - 1) // (_tile_heights(isa)[0] + 1)
 
 
-class _Axis(Axis):
+class MatMulAxis(Axis):
     a: Integer
     b: Integer
     out: Integer
@@ -56,7 +56,7 @@ class MatMulTask(Task):
     job: MatMulJob
 
 
-class _Multiply(Signature):
+class _MultiplyFloats(Signature):
     """`rows` of A times one panel. With `resumes`, the chains start from what `out` holds."""
 
     a: Pointer
@@ -71,7 +71,7 @@ class _Multiply(Signature):
     resumes: Integer
 
 
-def _multiply_tile(isa: Isa, panel: _Multiply, top: Value, height: int, vectors: int) -> None:
+def _multiply_tile(isa: Isa, panel: _MultiplyFloats, top: Value, height: int, vectors: int) -> None:
     code, vector = panel.code, F32 * isa.lanes
     tile = [(row, column) for row in range(height) for column in range(vectors)]
     sums = {place: code.variable(0, vector) for place in tile}
@@ -97,8 +97,8 @@ def _multiply_tile(isa: Isa, panel: _Multiply, top: Value, height: int, vectors:
         result.store(sums[place].get())
 
 
-def define_multiply(module: Module, isa: Isa, vectors: int, heights: Sequence[int] = ()) -> _Multiply:
-    panel = _Multiply.define(module, f"multiply{vectors}")
+def define_multiply(module: Module, isa: Isa, vectors: int, heights: Sequence[int] = ()) -> _MultiplyFloats:
+    panel = _MultiplyFloats.define(module, f"multiply{vectors}")
     code, done = panel.code, panel.code.variable(0)
     for height in heights or _tile_heights(isa):
         with code.loop(done.get(), panel.rows - (height - 1), height) as top:
@@ -142,7 +142,7 @@ def float_product(module: Module, isa: Isa) -> None:
     multiplies = {vectors: define_multiply(module, isa, vectors) for vectors in range(1, _tile_vectors(isa) + 1)}
     task = MatMulTask.define(module)
     code, job, panel_columns = task.code, task.job, _tile_vectors(isa) * isa.lanes
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, MatMulAxis, task.index)
     with code.loop(0, job.k.max(1), job.slice_depth) as k:  # with no depth, there are still zeros to write
         depth = (job.k - k).min(job.slice_depth)
         with code.when(k > 0):
@@ -189,7 +189,7 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
     row_bytes = F32.size * smaller(round_up(n, isa.lanes), panel_columns)
     depth = even_part(k, _PANEL_BYTES // row_bytes)
     job = MatMulJob(
-        grid=blocks.grid(_Axis, path.axes),
+        grid=blocks.grid(MatMulAxis, path.axes),
         a=a.start,
         a_row_stride=path.row_strides["a"],
         a_column_stride=a.layout.column_stride,

@@ -29,27 +29,27 @@ class Pooling(NamedTuple):
     result: str
 
 
-class _Axis(Axis):
+class PoolAxis(Axis):
     x: Integer
     out: Integer
 
 
-class _Pixels(Record):
+class _PoolImages(Record):
     data: Pointer
     line_stride: Integer
     pixel_stride: Integer
     channel_stride: Integer
 
     @classmethod
-    def of(cls, images: Array) -> _Pixels:
+    def of(cls, images: Array) -> _PoolImages:
         (_, line, pixel, _), channel = images.layout.strides, images.layout.column_stride
         return cls(data=images.start, line_stride=line, pixel_stride=pixel, channel_stride=channel)
 
 
 class PoolJob(Record):
     grid: Grid  # a row is an output pixel, and a column is a channel
-    x: _Pixels
-    out: _Pixels
+    x: _PoolImages
+    out: _PoolImages
     down: Slide
     across: Slide
     channels_are_contiguous: Integer
@@ -134,7 +134,7 @@ def pool(module: Module, isa: Isa, pooling: Pooling, has_whole_vectors: bool, po
     """Narrower vectors take most of the time to compile, and few pools need them."""
     task = PoolTask.define(module)
     code, job = task.code, task.job
-    at, pace = Position(job.grid, _Axis, task.index), Pace(task, polls)
+    at, pace = Position(job.grid, PoolAxis, task.index), Pace(task, polls)
     widest, neighbours = isa.vector_bytes // _element(pooling.result).size, job.channels_are_contiguous != 0
     for lanes in (widest >> halvings for halvings in range(1 if has_whole_vectors else widest.bit_length())):
         with code.when(neighbours.select(at.columns, 1) >= lanes):
@@ -160,9 +160,9 @@ def lower(
     blocks = split(cycles, machine.threads, images, Cut(pixels), Cut(channels, unit=CACHE_LINE))
     batch = [] if is_one(images) else [{"length": images, "x": x.layout.strides[0], "out": out.layout.strides[0]}]
     job = PoolJob(
-        grid=blocks.grid(_Axis, batch),
-        x=_Pixels.of(x),
-        out=_Pixels.of(out),
+        grid=blocks.grid(PoolAxis, batch),
+        x=_PoolImages.of(x),
+        out=_PoolImages.of(out),
         down=Slide.of(window, 0, x.layout),
         across=Slide.of(window, 1, x.layout),
         channels_are_contiguous=is_contiguous,

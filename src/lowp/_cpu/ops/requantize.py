@@ -15,7 +15,7 @@ from lowp._cpu.sizes import even_part, round_up
 _BLOCK_SUMS, _COLUMN_UNIT, _SUMS_PER_CYCLE = 16384, 64, 2  # guesses
 
 
-class _Axis(EpilogueAxis):
+class RequantizeAxis(EpilogueAxis):
     row_totals: Integer
 
 
@@ -37,7 +37,7 @@ class RequantizeTask(Task):
 def requantizer(module: Module, isa: Isa) -> None:
     task = RequantizeTask.define(module)
     job, ending = task.job, task.job.finisher.ending
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, RequantizeAxis, task.index)
     job.finisher.function(
         ending=ending,
         worker=task.worker,
@@ -74,7 +74,7 @@ def lower(
     source = RawSums(8 * dtype.itemsize, dtype.kind == "i", ready=not epilogue.wide)
     result = matrix(isa, out.start, path.row_strides["out"], out.layout.column_stride)
     job = Requantization(
-        grid=blocks.grid(_Axis, path.axes),
+        grid=blocks.grid(RequantizeAxis, path.axes),
         finisher=Finisher.of(isa, epilogue.kind, source, epilogue.terms(k, 0, path.row_strides), result),
         raw=raw.start,
         raw_stride=path.row_strides["a"],

@@ -22,7 +22,7 @@ _COPIED_BYTES, _MOST_ROWS, _MOST_DEPTH = 16384, 1024, 2048
 _VALUES_PER_CYCLE, _CYCLES_PER_ROW = 16, 8
 
 
-class _Axis(Axis):
+class SumsAxis(Axis):
     a: Integer
     out: Integer
 
@@ -69,7 +69,7 @@ def axis_sums(module: Module, isa: Isa, across: bool, result_bytes: int) -> None
     """Sums each row. With `across`, the rows are neighbours in memory, so one vector holds several."""
     task = SumsTask.define(module)
     code, job = task.code, task.job
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, SumsAxis, task.index)
     with code.loop(0, at.rows, isa.lanes) as row:
         (job.totals + I64.size * row).store(code.value(0, I64 * isa.lanes))
     with code.loop(0, job.k, job.slice_depth) as k:
@@ -96,7 +96,7 @@ def lower(isa: Isa, machine: Machine, a: Array, out: Array) -> Dispatch:
     if across:
         depth, stride = _COPIED_BYTES // rows, row_stride(rows)
     job = SumsJob(
-        grid=blocks.grid(_Axis, path.axes),
+        grid=blocks.grid(SumsAxis, path.axes),
         a=matrix(isa, a.start, path.row_strides["a"], a.layout.column_stride),
         k=k,
         slice_depth=depth,

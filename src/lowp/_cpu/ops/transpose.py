@@ -16,7 +16,7 @@ _LINE_BYTES = 16  # of a square tile; every CPU shuffles within this many quickl
 _FEW_ROWS = (2, 3, 4)  # such as the planes of an image
 
 
-class _Axis(Axis):
+class TransposeAxis(Axis):
     source: Integer
     target: Integer
 
@@ -37,7 +37,7 @@ def transposer(module: Module, isa: Isa, element_bytes: int) -> None:
     """Ragged ends are covered by a last tile that overlaps the one before."""
     task = TransposeTask.define(module)
     code, job, element, side = task.code, task.job, Type("i", 8 * element_bytes), _LINE_BYTES // element_bytes
-    at = Position(job.grid, _Axis, task.index)
+    at = Position(job.grid, TransposeAxis, task.index)
 
     source_corner = job.source + at.offsets["source"] + at.row * job.source_stride + at.column * element_bytes
     target_corner = job.target + at.offsets["target"] + at.column * job.target_stride + at.row * element_bytes
@@ -78,7 +78,7 @@ def lower(
     cuts = Cut(m, unit=CACHE_LINE), Cut(n, unit=CACHE_LINE)
     blocks = split(cycles, machine.threads, matrices, *cuts, by_columns=True)
     job = TransposeJob(
-        grid=blocks.grid(_Axis, [dict(zip(_Axis.fields, axis, strict=True)) for axis in batch]),
+        grid=blocks.grid(TransposeAxis, [dict(zip(TransposeAxis.fields, axis, strict=True)) for axis in batch]),
         source=starts[0],
         source_stride=source_stride,
         target=starts[1],

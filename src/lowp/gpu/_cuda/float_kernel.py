@@ -54,7 +54,7 @@ def _storer(w: Writer, frame: Frame, *, with_c: bool) -> Callable[[Quad, Registe
     return store
 
 
-class _Copy:
+class _Fetcher:
     """Quads that a thread fetches from the same steps of each slice, and holds until the last slice is done with."""
 
     def __init__(self, w: Writer, step: Register, sources: Sequence[Register], stride: Register | int) -> None:
@@ -97,14 +97,14 @@ def _tiled(w: Writer, frame: Frame, tile: Tiled, *, with_c: bool) -> None:
     a_slice = w("mov.u32", "shared")
     b_slice = w("add.u32", a_slice, QUAD_BYTES * tile.a_quads)
 
-    copies: list[_Copy] = []
+    copies: list[_Fetcher] = []
     kept: list[tuple[str, Quad]] = []  # where each fetched quad goes in shared memory
     for index in range(tile.a_copies):
         own = w("add.u32", thread, index * tile.threads)
         line, quad = w("div.u32", own, tile.quads_deep), w("rem.u32", own, tile.quads_deep)
         step, top = w("shl.b32", quad, 2), w("mad.lo.u32", line, tile.rows_together, frame.top)
         sources = [operands.a_at(w("add.u32", top, row), step) for row in range(tile.rows_together)]
-        copies.append(_Copy(w, step, sources, 4 * tile.steps))
+        copies.append(_Fetcher(w, step, sources, 4 * tile.steps))
         target = w("mad.lo.u32", w("mad.lo.u32", quad, tile.a_pitch, line), QUAD_BYTES, a_slice)
         quads = [list(words) for words in zip(*copies[-1].quads, strict=True)] if tile.transposed else copies[-1].quads
         kept += [(f"[{target}+{QUAD_BYTES * i * tile.rows // 4}]", words) for i, words in enumerate(quads)]
@@ -113,7 +113,7 @@ def _tiled(w: Writer, frame: Frame, tile: Tiled, *, with_c: bool) -> None:
         own = w("add.u32", thread, index * tile.threads)
         step = w("div.u32", own, tile.quads_across)
         column = w("mad.lo.u32", w("rem.u32", own, tile.quads_across), 4, frame.left)
-        copies.append(_Copy(w, step, [operands.b_at(step, column)], b_stride))
+        copies.append(_Fetcher(w, step, [operands.b_at(step, column)], b_stride))
         kept.append((f"[{w('mad.lo.u32', own, QUAD_BYTES, b_slice)}]", copies[-1].quads[0]))
 
     band = w("div.u32", thread, LANES_ACROSS * tile.threads_down)
@@ -151,9 +151,9 @@ def _few_rows(w: Writer, frame: Frame, tile: FewRows, *, with_c: bool) -> None:
     step = w("shl.b32", w("div.u32", thread, tile.threads_across), 2)
     rows = [w("add.u32", frame.top, i) for i in range(tile.rows)]
     steps = 4 * tile.threads_down  # in one turn of the loop
-    a = _Copy(w, step, [operands.a_at(row, step) for row in rows], 4 * steps)
+    a = _Fetcher(w, step, [operands.a_at(row, step) for row in rows], 4 * steps)
     b_sources = [operands.b_at(w("add.u32", step, i), column) for i in range(4)]
-    b = _Copy(w, step, b_sources, w("mul.wide.u32", operands.b_pitch, steps))
+    b = _Fetcher(w, step, b_sources, w("mul.wide.u32", operands.b_pitch, steps))
     sums = [w.zeros(4) for _ in rows]
     remaining = w("mov.b32", operands.depth)
 

@@ -16,7 +16,7 @@ from lowp.gpu._cuda.device import CudaDevice
 from lowp.gpu._plan import FloatProblem, as_signed, make_program
 
 
-class _Case(NamedTuple):
+class _KnownAnswer(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     problem: FloatProblem | Problem
@@ -24,23 +24,23 @@ class _Case(NamedTuple):
     prepared: bool
 
 
-def _floats(random: np.random.Generator, dtype: type, m: int, k: int, n: int) -> _Case:
+def _floats(random: np.random.Generator, dtype: type, m: int, k: int, n: int) -> _KnownAnswer:
     # Sums of small integers are exact in any order.
     a: np.ndarray = random.integers(-2, 3, (m, k)).astype(dtype)
     b: np.ndarray = random.integers(-2, 3, (k, n)).astype(dtype)
     problem = FloatProblem(product_sizes(a.shape, b.shape), a.dtype, alpha=0.5, beta=0.0, c_shape=None)
-    return _Case(a, b, problem, 0.5 * (a.astype(np.int64) @ b.astype(np.int64)), prepared=False)
+    return _KnownAnswer(a, b, problem, 0.5 * (a.astype(np.int64) @ b.astype(np.int64)), prepared=False)
 
 
-def _integers(random: np.random.Generator, stage: Stage, m: int, k: int, n: int, *, prepared: bool) -> _Case:
+def _integers(random: np.random.Generator, stage: Stage, m: int, k: int, n: int, *, prepared: bool) -> _KnownAnswer:
     a, b = random.integers(0, 256, (m, k), np.uint8), random.integers(0, 256, (k, n), np.uint8)
     b_zero_point, bias = random.integers(120, 136, n), random.integers(-9999, 9999, n)
     problem = check_matmul(a, b, 121, b_zero_point, bias, stage)
     sums = (a.astype(np.int64) - 121) @ (b - b_zero_point) + bias
-    return _Case(a, b, problem, stage.reference(sums), prepared)
+    return _KnownAnswer(a, b, problem, stage.reference(sums), prepared)
 
 
-def _cases() -> Iterator[_Case]:
+def _cases() -> Iterator[_KnownAnswer]:
     """Between them they run each kind of kernel, with ragged edges and a depth that goes round its stages."""
     random = np.random.default_rng(0)
     yield _floats(random, np.float32, 130, 37, 67)
@@ -61,7 +61,7 @@ def check(device: CudaDevice) -> None:
         device.chip = chip
 
 
-def _check_case(device: CudaDevice, case: _Case) -> None:
+def _check_case(device: CudaDevice, case: _KnownAnswer) -> None:
     a, b, column_sums = case.a, case.b, None
     specs = Spec(a.shape, a.dtype), Spec(b.shape, b.dtype)
     if case.prepared:

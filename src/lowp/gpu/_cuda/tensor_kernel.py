@@ -37,7 +37,7 @@ def column_table(
     return table.astype(np.int32)
 
 
-class _Run(NamedTuple):
+class _RunOfSums(NamedTuple):
     """A thread's sums for eight neighbouring columns of one row."""
 
     sums: Sequence[Register]
@@ -46,11 +46,11 @@ class _Run(NamedTuple):
 
 
 # Given the first of eight columns, gives what turns a run there into the words to store.
-_Epilogue = Callable[[Register], Callable[[_Run], list[Register]]]
+_Epilogue = Callable[[Register], Callable[[_RunOfSums], list[Register]]]
 
 
 def _halves(w: Writer, scaling: AlphaBeta) -> _Epilogue:
-    def to_words(run: _Run, column: Register) -> list[Register]:
+    def to_words(run: _RunOfSums, column: Register) -> list[Register]:
         values = scaling(run.sums, run.row, column)
         return [w("cvt.rn.f16x2.f32", high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
 
@@ -72,11 +72,11 @@ def _integers(w: Writer, *, to_codes: bool) -> _Epilogue:
         value = w("shr.s32", w("add.s32", w("shr.s32", value, w("sub.s32", shift, rounds)), rounds), rounds)
         return w("add.s32", w("min.s32", w("max.s32", value, lowest), highest), zero_point)
 
-    def at(column: Register) -> Callable[[_Run], list[Register]]:
+    def at(column: Register) -> Callable[[_RunOfSums], list[Register]]:
         first = w("mad.wide.u32", column, _ENTRY_BYTES, table)
         entries = [w.load_quad("global.nc", f"[{first}+{_ENTRY_BYTES * i}]") for i in range(RUN)]
 
-        def to_words(run: _Run) -> list[Register]:
+        def to_words(run: _RunOfSums) -> list[Register]:
             values = []
             for total, (constant, minus_zero_point, multiplier, shift) in zip(run.sums, entries, strict=True):
                 value = w("add.s32", total, constant)
@@ -104,7 +104,7 @@ def _store(loop: TensorLoop, epilogue: _Epilogue, itemsize: int) -> None:
             row = w("add.u32", first_row, tile.row_step * i + 8 * half)
             sums = [total for j, total in enumerate(strip) if j // 2 % 2 == half]
             target = w("mad.wide.u32", w("add.u32", matrix_top, row), pitch, out)
-            lines.append((_Run(sums, row, row_sums[2 * half] if row_sums else None), target))
+            lines.append((_RunOfSums(sums, row, row_sums[2 * half] if row_sums else None), target))
 
     for group in range(tile.warp_columns // COLUMN_GROUP):
         column = w("add.u32", first_column, COLUMN_GROUP * group)

@@ -25,7 +25,7 @@ def panel_columns(isa: Isa) -> int:
     return isa.lanes * (4 if isa.registers >= 32 else 2)  # these divide the usual sizes of a head
 
 
-class Moves(Axis):
+class AttentionAxis(Axis):
     """How far a step along one axis takes each array."""
 
     query: Integer
@@ -37,7 +37,7 @@ class Moves(Axis):
     out: Integer
 
 
-class Row(Record, mutable=True):
+class BandRow(Record, mutable=True):
     """What is kept of each row of a band."""
 
     start: Integer
@@ -49,8 +49,8 @@ class Row(Record, mutable=True):
 
 class AttentionJob(Record):
     grid: Grid
-    heads: Moves  # of those that share their keys
-    queries: Moves
+    heads: AttentionAxis  # of those that share their keys
+    queries: AttentionAxis
     query: Pointer
     key: Matrix  # transposed: a key is a column
     value: Pointer
@@ -93,7 +93,7 @@ class _Mix(Signature):
     end: Integer
 
 
-class _Panels:
+class _PanelMultiplier:
     """Multiplies by a panel of any width."""
 
     def __init__(self, module: Module, isa: Isa) -> None:
@@ -111,7 +111,7 @@ def _sums_stride(isa: Isa, job: AttentionJob) -> Value:
     return F32.size * job.width.round_up(isa.lanes)
 
 
-def _define_mix(module: Module, isa: Isa, panels: _Panels) -> _Mix:
+def _define_mix(module: Module, isa: Isa, panels: _PanelMultiplier) -> _Mix:
     mix = _Mix.define(module, "mix")
     code, job = mix.code, mix.job
     with code.loop(mix.start, mix.end, _SLICE_KEYS) as first, code.loop(0, job.width, panel_columns(isa)) as left:
@@ -171,7 +171,7 @@ class _Band:
         with code.loop(0, self._count) as number:
             start = place("starts").load(I32).to(I64).clip(0, job.keys)
             end = place("ends").load(I32).to(I64).clip(start, job.keys)
-            Row.at(job.rows, number).set(start=start, end=end, bias=place("bias"), out=place("out"))
+            BandRow.at(job.rows, number).set(start=start, end=end, bias=place("bias"), out=place("out"))
             self._any_start.set(self._any_start.min(start))
             self._any_end.set(self._any_end.max(end))
             self._all_start.set(self._all_start.max(start))
@@ -181,7 +181,7 @@ class _Band:
             query.set(query + wraps.to(I64, signed=False))
             head.set(wraps.select(0, head + 1))
 
-    def score(self, panels: _Panels, keys: Value) -> None:
+    def score(self, panels: _PanelMultiplier, keys: Value) -> None:
         isa, job, code, width = self._isa, self._job, self._code, panel_columns(self._isa)
         with code.loop(self._any_start & -width, self._any_end.get(), width) as left:
             with code.when(job.keeps_keys == 0):
@@ -205,12 +205,12 @@ class _Band:
         isa, job, code = self._isa, self._job, self._code
         for branch, has_bias in zip(code.either(job.has_bias != 0), (True, False), strict=True):
             with branch, code.loop(0, self._count) as number:
-                row, scores = Row.at(job.rows, number), job.scores + number * job.scores_stride
+                row, scores = BandRow.at(job.rows, number), job.scores + number * job.scores_stride
                 bias = row.bias if has_bias else None
                 peak = softmax.to_scores(isa, scores, row.start, row.end, job.scale.load(F32), bias)
                 row.address("factor").store(peak)
         with code.loop(0, self._count) as number:
-            row, scores = Row.at(job.rows, number), job.scores + number * job.scores_stride
+            row, scores = BandRow.at(job.rows, number), job.scores + number * job.scores_stride
             factor = row.address("factor")
             factor.store(softmax.to_weights(isa, scores, row.start, row.end, factor.load(F32)))
 
@@ -221,16 +221,16 @@ class _Band:
         operands = {"job": job, "values": values.start, "values_stride": values.stride}
         _clear_sums(self._isa, job, 0, self._count)
         with code.when(self._any_start < shared_start), code.loop(0, self._count) as number:
-            row = Row.at(job.rows, number)
+            row = BandRow.at(job.rows, number)
             mix(**operands, top=number, count=1, start=row.start, end=row.end.min(shared_start))
         mix(**operands, top=0, count=self._count, start=shared_start, end=shared_end)
         with code.when(shared_end < self._any_end), code.loop(0, self._count) as number:
-            mix(**operands, top=number, count=1, start=shared_end, end=Row.at(job.rows, number).end)
+            mix(**operands, top=number, count=1, start=shared_end, end=BandRow.at(job.rows, number).end)
 
     def write_out(self) -> None:
         isa, job, code = self._isa, self._job, self._code
         with code.loop(0, self._count) as number:
-            row = Row.at(job.rows, number)
+            row = BandRow.at(job.rows, number)
             total = code.variable(row.address("factor").load(F32))
             is_masked = (job.zeroed >= Zeroed.MASKED) & (total == 0)
             is_undefined = (job.zeroed >= Zeroed.UNDEFINED) & (total != total)
@@ -253,11 +253,11 @@ def _values(isa: Isa, job: AttentionJob, first: Value) -> Runs:
 
 
 def attention(module: Module, isa: Isa) -> None:
-    panels = _Panels(module, isa)
+    panels = _PanelMultiplier(module, isa)
     mix = _define_mix(module, isa, panels)
     task = AttentionTask.define(module)
     code, job = task.code, task.job
-    at = Position(job.grid, Moves, task.index)
+    at = Position(job.grid, AttentionAxis, task.index)
     keys, values = job.key.data + at.offsets["key"], _values(isa, job, job.value + at.offsets["value"])
     with code.when(job.keeps_keys != 0), code.loop(0, job.keys, panel_columns(isa)) as left:
         _pack_keys(isa, job, keys, left)

@@ -5,7 +5,15 @@ from __future__ import annotations
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, copier
 from lowp._cpu.llvm.ir import F32
-from lowp._cpu.ops.attention.driver import BAND_ROWS, AttentionJob, AttentionTask, Moves, Row, attention, panel_columns
+from lowp._cpu.ops.attention.driver import (
+    BAND_ROWS,
+    AttentionAxis,
+    AttentionJob,
+    AttentionTask,
+    BandRow,
+    attention,
+    panel_columns,
+)
 from lowp._cpu.ops.attention.softmax import LANES
 from lowp._cpu.ops.blocks import Blocks, Cut, split
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch
@@ -62,9 +70,9 @@ def lower(
     packed_keys = where(has_many_bands, keys, smaller(keys, panel_columns(isa)))
     scores_stride = row_stride(F32.size * round_up(keys, LANES))
     job = AttentionJob(
-        grid=blocks.grid(Moves, [moves(1, key_heads, rows=group), moves(0, batch)]),
-        heads=Moves(**moves(1, group, moves_keys=False)),
-        queries=Moves(**moves(2, queries, moves_keys=False)),
+        grid=blocks.grid(AttentionAxis, [moves(1, key_heads, rows=group), moves(0, batch)]),
+        heads=AttentionAxis(**moves(1, group, moves_keys=False)),
+        queries=AttentionAxis(**moves(2, queries, moves_keys=False)),
         query=query.start,
         key=Matrix(
             data=key.start,
@@ -89,7 +97,7 @@ def lower(
         packed_keys=Scratch(F32.size * depth * round_up(packed_keys, isa.lanes)),
         copied_values=Scratch(where(copies_values, keys * sums_stride, 0)),
         scores_stride=scores_stride,
-        rows=Scratch(band_rows * Row.size),
+        rows=Scratch(band_rows * BandRow.size),
         band_queries=Scratch(band_rows * F32.size * depth),
         scores=Scratch(band_rows * scores_stride),
         sums=Scratch(band_rows * sums_stride),

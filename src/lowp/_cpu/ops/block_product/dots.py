@@ -34,7 +34,7 @@ class Sum:
         return self.wide
 
 
-class _Quads(Sum):
+class _QuadSum(Sum):
     """vpdpbusd. Left to order these itself, LLVM copies and spills the sums, which took a sixth longer on Ice Lake."""
 
     isa: X86
@@ -43,7 +43,7 @@ class _Quads(Sum):
         self.wide = self.isa.in_order(self.isa.dot_quads(self.wide, codes, x))
 
 
-class _ByLane(Sum):
+class _ByLaneSum(Sum):
     """sdot, which takes x as a lane of a vector."""
 
     isa: Neon
@@ -52,7 +52,7 @@ class _ByLane(Sum):
         self.wide = self.isa.in_order(self.isa.dot_quads(self.wide, x, codes))
 
 
-class _Narrow(Sum):
+class _NarrowSum(Sum):
     """Adds in 16 bits for as long as no sum can overflow, and only then widens."""
 
     products_per_lane = 1
@@ -82,7 +82,7 @@ class _Narrow(Sum):
         return self.wide
 
 
-class _Pairs(_Narrow):
+class _PairSum(_NarrowSum):
     """vpmaddubsw. A signed code gives its sign to x, which is never -128."""
 
     isa: Avx2
@@ -101,7 +101,7 @@ class _Pairs(_Narrow):
         return self.isa.in_order(self.isa.dot_pairs(self.wide, pairs, pairs.code.value(1, pairs.type)))
 
 
-class _Long(_Narrow):
+class _LongSum(_NarrowSum):
     """smlal, on each half of a vector."""
 
     isa: Neon
@@ -117,7 +117,12 @@ class _Long(_Narrow):
         return self.isa.in_order(self.wide + self.isa.add_neighbours(*pairs))
 
 
-_SUMS: dict[str | None, type[Sum]] = {"quads": _Quads, "quads by lane": _ByLane, "pairs": _Pairs, "long": _Long}
+_SUMS: dict[str | None, type[Sum]] = {
+    "quads": _QuadSum,
+    "quads by lane": _ByLaneSum,
+    "pairs": _PairSum,
+    "long": _LongSum,
+}
 
 
 def new_sum(isa: Isa, form: Format, start: Value) -> Sum:

@@ -19,7 +19,7 @@ _PREFETCH_VECTORS = 64  # swept on Zen 3 and Zen 5
 SCALE, OFFSET = range(2)  # the terms
 
 
-class OnPanel(Signature):
+class DownPanel(Signature):
     """Works down `runs` of a panel, from the start of a group."""
 
     weights: Pointer
@@ -89,7 +89,7 @@ class PanelRun:
 
 
 @contextmanager
-def each_run(isa: Isa, form: Format, panel: OnPanel, keeps_headers: bool) -> Iterator[PanelRun]:
+def each_run(isa: Isa, form: Format, panel: DownPanel, keeps_headers: bool) -> Iterator[PanelRun]:
     """A loop over the runs."""
     code, columns, place = panel.code, panel_columns(isa), panel.code.variable(panel.weights)
     if not form.group_bytes:

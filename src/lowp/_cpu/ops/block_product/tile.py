@@ -10,7 +10,7 @@ from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Pointer
 from lowp._cpu.ops.block_product.dots import Quads, Sum, new_sum
 from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
-from lowp._cpu.ops.block_product.reading import OFFSET, SCALE, OnPanel, PanelRun, each_run
+from lowp._cpu.ops.block_product.reading import OFFSET, SCALE, DownPanel, PanelRun, each_run
 from lowp._cpu.ops.block_product.rounding import RoundedRun
 from lowp._spec.blocks import QUAD, RUN
 
@@ -19,12 +19,12 @@ _SPARE_REGISTERS = 8  # beside the sums and totals; a guess
 _NIBBLE, _HIGH_NIBBLES = 4, 0xF0F0F0F0
 
 
-class Tile(OnPanel):
+class Tile(DownPanel):
     x: Pointer
     totals: Pointer  # float32 rows, as wide as the panel
 
 
-class Unpack(OnPanel):
+class Unpack(DownPanel):
     target: Pointer
 
 

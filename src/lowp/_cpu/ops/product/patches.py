@@ -19,7 +19,7 @@ _CYCLES_PER_RUN = 3  # tuned on Zen 5
 _NOTHING = Constant(np.zeros(1, np.int32))
 
 
-class _Patches(Record):
+class _WindowSource(Record):
     images: Images
     down: Slide
     across: Slide
@@ -31,12 +31,12 @@ class _Patches(Record):
     padding_shift: Integer  # to this plane's byte of it
 
 
-class _Span:
+class _PixelSpan:
     """Neighbouring output pixels of one line, and the part of their windows that falls in one slice of the depth."""
 
     def __init__(self, read: ReadRows, fill: Fill, pixel: Value, most: Value, target: Value) -> None:
         self._read, self._fill, self._code, self._target = read, fill, read.code, target
-        self._job = job = _Patches.at(read.source)
+        self._job = job = _WindowSource.at(read.source)
         line, x = pixel // job.across.outputs, pixel % job.across.outputs
         self.count = (job.across.outputs - x).min(most)
         self._image = line // job.down.outputs
@@ -90,7 +90,7 @@ def patch_rows(module: Module, isa: Isa) -> None:
     done = read.code.variable(0)
     with read.code.repeat() as stop_if:
         stop_if((done >= read.rows) | (read.depth == 0))
-        span = _Span(read, fill, read.first_row + done, read.rows - done, read.target + done * read.target_stride)
+        span = _PixelSpan(read, fill, read.first_row + done, read.rows - done, read.target + done * read.target_stride)
         span.gather()
         done.set(done + span.count)
 
@@ -104,7 +104,7 @@ def gathering_cycles(shape: Shape, window: Window) -> int:
 def patch_reader(isa: Isa, x: Array, window: Window, channels: int, padding: int | Number | Array) -> Reader:
     pixel_stride, channel_stride = x.layout.strides[2], x.layout.column_stride
     planes = [
-        _Patches(
+        _WindowSource(
             images=Images.of(isa, x, byte),
             down=Slide.of(window, 0, x.layout),
             across=Slide.of(window, 1, x.layout),

@@ -49,14 +49,14 @@ def plane_flips(isa: Isa, dtype: np.dtype) -> list[int]:
     return [flip_shift(kind, isa.a_is_unsigned) & 0x80 for kind in kinds]
 
 
-class _Plane(Record):
+class _BytePlane(Record):
     matrix: Matrix
     flip: Integer
 
 
 def matrix_rows(module: Module, isa: Isa) -> None:
     read = ReadRows.define(module)
-    plane = _Plane.at(read.source)
+    plane = _BytePlane.at(read.source)
     a = plane.matrix
     corner = a.data + read.offset + read.first_row * a.row_stride + read.first_k * a.column_stride
     target, source = Runs(read.target, read.target_stride), Runs(corner, a.row_stride)
@@ -65,7 +65,7 @@ def matrix_rows(module: Module, isa: Isa) -> None:
 
 def matrix_reader(isa: Isa, a: Array, row_stride: int) -> Reader:
     planes = [
-        _Plane(matrix=matrix(isa, a.start + byte, row_stride, a.layout.column_stride), flip=flip)
+        _BytePlane(matrix=matrix(isa, a.start + byte, row_stride, a.layout.column_stride), flip=flip)
         for byte, flip in enumerate(plane_flips(isa, a.layout.dtype))
     ]
     return lambda rows: Reading(Code(matrix_rows, isa), planes, flip_shift(a.layout.dtype, isa.a_is_unsigned))
