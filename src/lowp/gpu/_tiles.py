@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lowp.gpu._views import ceil_div
 
-QUAD_BYTES = 16  # in workgroup memory
+QUAD_BYTES = 16  # four words
 LANES_ACROSS = 8  # each 32 threads of a `Tiled` kernel are 8 across and 4 down
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-BATCH, M, K, N = -4, -3, -2, -1
+BATCH, M, K, N = range(-4, 0)  # the last four axes of a box. Any before them are more of the batch.
 
 
 def ceil_div(size: int, step: int) -> int:

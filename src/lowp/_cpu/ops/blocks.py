@@ -28,13 +28,16 @@ class Axis(Record):
 
 
 class Held(Record, mutable=True):
-    """Names the block that is in this thread's scratch. It starts as -1."""
+    """Names the block that is in this thread's scratch, so that its next task need not copy it again. -1 is none."""
 
     key: Integer
 
 
 class Grid(Record):
-    """The rows are dealt evenly among `row_blocks` when a task runs, so their number can come late."""
+    """How a batch of `m` by `n` matrices is cut into blocks, one for each task.
+
+    The rows are dealt evenly among `row_blocks` only when a task runs, so `m` may be an argument of the call.
+    """
 
     m: Integer
     n: Integer

@@ -56,7 +56,10 @@ class PackedColumnwise(NamedTuple):
 
 
 class ColumnwiseCode:
-    """For rows of `vectors` vectors. `order` is the column in each lane, if that is not the lane's own number."""
+    """Generates the epilogue for rows that are `vectors` vectors wide.
+
+    `order` is the column in each lane, if that is not the lane's own number.
+    """
 
     def __init__(
         self, isa: Isa, kind: StageKind, wide: bool, record: Columnwise, vectors: int, order: Sequence[int] = ()
@@ -92,7 +95,9 @@ class ColumnwiseCode:
         self, rows: Sequence[Sequence[Value]], column: Value, extent: tuple[Value, Value], out: Matrix, places: Places
     ) -> None:
         """Finishes a tile, of which only `extent`'s rows and columns are wanted."""
-        (count, columns), size, code = extent, self._kind.result_bytes, self._code
+        count, columns = extent
+        size = self._kind.result_bytes
+        code = self._code
         masked = self._isa.masks_stores
         direct = (count >= len(rows)) & (out.column_stride == size) & ((columns == self._width) | masked)
         target = direct.select(places.corner, places.spare)

@@ -33,7 +33,9 @@ from lowp._spec.window import Window
 # Tuned on Zen 5. A band stays in the level 1 cache, unless a larger one saves reading larger weights again.
 _LEAST_BAND_BYTES, _MOST_BAND_BYTES, _MOST_BLOCK_PIXELS = 24 << 10, 256 << 10, 4096
 _RESULTS_PER_CYCLE, _BYTES_COPIED_PER_CYCLE, _CYCLES_PER_LINE = 4, 24, 60
+_TALL = 4  # a result with this many times more pixels than channels is tall
 _TASKS_IF_TALL = 4
+_WINDOWS_IN_NARROW_BAND = 4  # a band that is part of a line has room for at least this many
 
 
 class DirectAxis(Axis):
@@ -45,12 +47,12 @@ class DirectAxis(Axis):
 
 class DirectTiles(Record):
     band: Pointer
-    places: Pointer  # int32, like the next
-    step_offsets: Pointer
+    places: Pointer  # int32: where each output pixel's window starts in the band
+    step_offsets: Pointer  # int32: where each step of the depth is, from the start of a window
     depth: Integer  # in bytes
     epilogue: Columnwise
     out: Matrix
-    spare: Pointer
+    spare: Pointer  # for a tile's results that cannot go straight to `out`
 
 
 class DirectPanel(Signature):
@@ -71,9 +73,9 @@ class Direct(Record):
     channels: Integer  # in a group
     block_pixels: Integer
     block_width: Integer
-    run_taps: Integer
+    run_taps: Integer  # how many taps of a window's row adjoin in the band
     run_bytes: Integer
-    line_stride: Integer
+    line_stride: Integer  # of the band
     held: Held
     weights: Pointer
     group_stride: Integer
@@ -88,6 +90,7 @@ class DirectTask(Task):
 
 
 def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: bool, strips: int) -> None:
+    """Multiplies all of a block's pixels by one panel that is `strips` wide, and stores their results."""
     function = DirectPanel.define(module)
     code, tiles, row = function.code, function.tiles, function.code.variable(0)
     epilogue = ColumnwiseCode(micro.isa, kind, wide, tiles.epilogue, strips * micro.strip_columns // micro.lanes)
@@ -95,7 +98,7 @@ def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: boo
     def a_at(k: Value) -> Value:
         return tiles.band + (tiles.step_offsets + k // (micro.depth_step // I32.size)).load(I32).to(I64)
 
-    # The last few rows take short tiles.
+    # Tall tiles run until half of one or less is left, and short tiles take the rest.
     tall = micro.height(strips)
     fetcher = micro.next_panel_fetcher(function.panel, tiles.depth, function.rows, strips)
     for height, most_left, prefetch in (tall, tall // 2, fetcher), (parts(tall, 3), 0, None):
@@ -111,6 +114,7 @@ def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: boo
 
 
 def _fill_tables(job: Direct, micro: RegisterTile) -> None:
+    """Writes `places` and `step_offsets`, which are the same for every block, so each thread does it once."""
     code, tiles, down, across = job.pointer.code, job.tiles, job.down, job.across
     pixel_bytes, entry = job.channels * micro.value_bytes, code.variable(tiles.places)
 
@@ -130,12 +134,12 @@ def _fill_tables(job: Direct, micro: RegisterTile) -> None:
 
 
 def direct_driver(module: Module, micro: RegisterTile) -> None:
-    """A block is whole lines, or part of one line."""
+    """A task copies its band, then runs each panel on it. Its block is whole lines, or part of one line."""
     task = DirectTask.define(module)
     code, job, out, down, across = task.code, task.job, task.job.tiles.out, task.job.down, task.job.across
     at = Position(job.grid, DirectAxis, task.index)
     group, key = at.offsets["group"], at.matrix * job.grid.m + at.row
-    with code.when(job.held.key < 0):
+    with code.when(job.held.key < 0):  # this thread's first task
         _fill_tables(job, micro)
     with code.when(job.held.key != key):
         job.held.key = key
@@ -168,14 +172,14 @@ def direct_driver(module: Module, micro: RegisterTile) -> None:
 
 
 class DirectForm(NamedTuple):
-    """Filters as this operator holds them: `groups` of `channels` in and `n` out, each `merged` of the user's."""
+    """Filters as this operator holds them. One of its groups may be several of the user's."""
 
     micro: RegisterTile
     window: Window  # with no padding, which does not change the filters
     groups: int
-    channels: int
-    n: int
-    merged: int
+    channels: int  # that a group takes in
+    n: int  # the channels that it gives out
+    merged: int  # how many of the user's groups it is
 
     @classmethod
     def of(cls, micro: RegisterTile, window: Window, groups: int, channels: int, n: int) -> DirectForm:
@@ -186,6 +190,7 @@ class DirectForm(NamedTuple):
 
     @property
     def run_taps(self) -> int:
+        """How many taps adjoin in the band: a whole row of the window, unless it is dilated."""
         return self.window.size[1] if self.window.dilation[1] == 1 else 1
 
     @property
@@ -198,6 +203,7 @@ class DirectForm(NamedTuple):
         return math.prod(self.window.size) // self.run_taps * self.run_bytes
 
     def band_bytes(self, lines: int, pixels: int) -> int:
+        """The size of the band that so many lines of so many output pixels read."""
         return self.window.extent(0, lines) * self.line_bytes(pixels)
 
     def line_bytes(self, pixels: int) -> int:
@@ -253,14 +259,15 @@ def _plan(form: DirectForm, machine: Machine, out_shape: tuple[int, ...], whole_
         lines = _most_outputs(form.window, 0, room // form.line_bytes(width), limit)
         matrices, m, most_rows, unit = images * form.groups, height * width, lines * width, width
     else:
-        room = min(max(_LEAST_BAND_BYTES, 4 * form.band_bytes(1, 1)), _MOST_BAND_BYTES)
+        room = min(max(_LEAST_BAND_BYTES, _WINDOWS_IN_NARROW_BAND * form.band_bytes(1, 1)), _MOST_BAND_BYTES)
         column_bytes = form.window.extent(0, 1) * form.channels * micro.value_bytes
         most_rows = _most_outputs(form.window, 1, room // column_bytes, _MOST_BLOCK_PIXELS)
         matrices, m, unit = images * height * form.groups, width, 1
     sharing = sharing_of_two(cycles, machine.threads, matrices)
     by_columns = (m < form.n) & (parts(form.n, micro.tile_columns) % sharing == 0)
-    tasks = where((sharing > 1) & (m > 4 * form.n), _TASKS_IF_TALL, 2)
-    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (even_part(m, most_rows, unit) * form.depth)
+    tasks = where((sharing > 1) & (m > _TALL * form.n), _TASKS_IF_TALL, 2)
+    column_products = even_part(m, most_rows, unit) * form.depth
+    most_columns = CYCLES_PER_TASK * micro.products_per_cycle // column_products
     cuts = Cut(m, most_rows, unit), Cut(form.n, most_columns, micro.tile_columns)
     blocks = split(
         cycles, machine.threads, matrices, *cuts, by_columns=by_columns, least_tasks=tasks, polls_enough=True
@@ -297,15 +304,14 @@ def lower(
     def panel(columns: int) -> Code:
         return Code(direct_panel, micro, (epilogue.stage.kind, epilogue.wide, parts(columns, micro.strip_columns)))
 
+    out_row_stride = pixels.row_strides["out"] if whole_lines else pixel_stride
     tiles = DirectTiles(
         band=Scratch(form.band_bytes(blocks.rows // block_width, block_width) + micro.isa.vector_bytes),
         places=Scratch(I32.size * (blocks.rows + tall)),
         step_offsets=Scratch(I32.size * form.depth // micro.depth_step),
         depth=form.depth,
         epilogue=epilogue.record(),
-        out=matrix(
-            micro.isa, out.start, pixels.row_strides["out"] if whole_lines else pixel_stride, out.layout.column_stride
-        ),
+        out=matrix(micro.isa, out.start, out_row_stride, out.layout.column_stride),
         spare=Scratch(tall * micro.tile_columns * epilogue.stage.kind.result_bytes),
     )
     job = Direct(

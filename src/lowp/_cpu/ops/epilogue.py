@@ -21,6 +21,7 @@ from lowp._float_mode import in_default_float_mode
 from lowp._spec.problem import Weights
 from lowp._spec.stages import CodeStage, Dequantize, FixedPoint, FloatScale, IntegerScale, Stage
 
+SIGN_BIT = 0x80  # of a byte. `shift & SIGN_BIT` is what to XOR bytes with, to add a `flip_shift` to them.
 _NO_ROW_ZERO = Constant(np.zeros(1, np.int32))
 _FARTHEST_NEAR_ZERO_POINT = 2**15 - 256  # a value that saturates int16 still saturates int8 once this is added
 
@@ -38,7 +39,7 @@ class PackedStage(NamedTuple):
 
 
 def packed_stage(stage: Stage) -> PackedStage:
-    """A stage is immutable, so it can keep this."""
+    """Packs a stage once. It is immutable, so the result is kept on the stage itself."""
     return getattr(stage, "_packed", None) or vars(stage).setdefault("_packed", pack_stage(stage))
 
 
@@ -51,7 +52,8 @@ def pack_stage(stage: Stage, channels: np.ndarray | None = None) -> PackedStage:
         fields[name] = PerColumn(values[channels] if channels is not None and np.ndim(values) else values, dtype)
     fields["lowest_sum"], fields["highest_sum"] = stage._sum_limits
     if isinstance(stage, CodeStage):
-        flip, (low, high) = 128 if stage.dtype == np.uint8 else 0, stage._code_limits
+        flip = SIGN_BIT if stage.dtype == np.uint8 else 0
+        low, high = stage._code_limits
         fields |= {"zero_point": getattr(stage, "zero_point", 0) - flip, "low": low - flip, "high": high - flip}
         fields |= {"unsigned_flip": flip, "not_plain_int8": (low, high) != (-128, 127)}
     is_far = stage.dtype.itemsize == 1 and abs(fields["zero_point"]) > _FARTHEST_NEAR_ZERO_POINT
@@ -112,7 +114,7 @@ class WeightTerms:
         self.zero_strides = Layout.contiguous(values.shape, np.dtype(np.int32)).row_strides
         self.zero_column_stride = I32.size if values.ndim else 0
         self.needs_row_sums = not low == high == -shift
-        bias = weights.bias.values.squeeze() if weights.bias else 0  # a lone column's serves for any number
+        bias = weights.bias.values.squeeze() if weights.bias else 0  # one column's bias becomes a scalar
         self.parcel = parcels.pack(
             WeightParcel, b_zero=PerColumn(values + shift, np.int32), bias=PerColumn(bias, np.int64)
         )
@@ -135,10 +137,10 @@ class Terms(Record):
     weights: Pointer
     a_zero: Integer  # added to each row's own
     b_zero: Integer
-    replaces_b_zero: Integer  # whether that stands in for the parcel's
+    replaces_b_zero: Integer  # whether `b_zero` stands in for the zero points in `weights`
     row_zero: RowTerm  # int32
     row_scale: RowTerm  # float32
-    rows_start_at_block: Integer  # because the reader writes those two for one block at a time
+    rows_start_at_block: Integer  # whether `row_zero` and `row_scale` hold only one block's rows, as a reader's do
     needs_row_sums: Integer
     needs_column_sums: Integer
 
@@ -210,7 +212,7 @@ class Epilogue(NamedTuple):
     row_zero: Array | None = None
     row_scale: Array | None = None
     b_zero: int | Late | None = None  # in place of the parcel's, once B is int8
-    products_fit: bool = False  # 32 bits, whatever the bias adds
+    products_fit: bool = False  # whether the sums fit 32 bits before the bias is added
 
     def transposed(self, a_dtype: np.dtype, b_dtype: np.dtype) -> Epilogue:
         """The epilogue of the transposed product. No term may differ from row to row or from column to column."""

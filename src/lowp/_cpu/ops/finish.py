@@ -21,7 +21,7 @@ from lowp._cpu.program import Code, Scratch, Worker
 class RawSums(NamedTuple):
     bits: int
     signed: bool = True
-    ready: bool = False  # they need no correction and fit the stage, so 32 bits will do
+    ready: bool = False  # whether they need no correction and fit the stage, so that 32 bits will do
 
     def width(self, isa: Isa) -> int:
         """How many are finished at a time. Column totals are read as far."""
@@ -44,8 +44,8 @@ class Ending(Record):
     terms: Terms
     out: Matrix
     borders: Pointer  # or null
-    ragged_sums: Pointer
-    results: Pointer
+    ragged_sums: Pointer  # a copy of a row's last few sums, so that whole vectors can be loaded
+    results: Pointer  # for those that cannot go straight to `out`
 
 
 class Finish(Signature):
@@ -54,9 +54,9 @@ class Finish(Signature):
     block: Block
     raw: Pointer
     raw_stride: Integer
-    row_totals: Pointer  # int64, like the next
+    row_totals: Pointer  # int64: the sum of each row of A
     row_totals_stride: Integer
-    column_totals: Pointer
+    column_totals: Pointer  # int64: the sum of each column of B
 
 
 class Finisher(Record):
@@ -83,12 +83,12 @@ class _RowCorrections:
             total = (finish.row_totals + row * finish.row_totals_stride).load(I64)
             self._centred_total.set(total - self._terms.k * self._a_zero)
         self._is_padded = code.variable(0, BOOL)
-        self._corners = [code.variable(0, PTR) for _ in range(5)]
+        self._corners = [code.variable(0, PTR) for _ in range(5)]  # the window's far one, and the rectangle's four
         with code.when(finish.ending.borders != 0):
             self._find_corners(Borders.at(finish.ending.borders), finish.block.row + row)
 
     def _find_corners(self, borders: Borders, pixel: Value) -> None:
-        """The padded taps are the whole window less the rectangle on the image."""
+        """Finds the rows of `owed` that add up to the padded taps: the window, less the rectangle on the image."""
         down, across = borders.down, borders.across
         top, bottom = down.taps_inside(pixel // across.outputs % down.outputs)
         left, right = across.taps_inside(pixel % across.outputs)

@@ -6,6 +6,7 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Runs, define_fill
 from lowp._cpu.llvm.ir import I8, I16, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
+from lowp._cpu.ops.epilogue import SIGN_BIT
 from lowp._cpu.ops.windows import Images, inside
 from lowp._cpu.program import Array, Code, Scratch
 
@@ -62,7 +63,7 @@ class LineCopier(Record):
 
 def _copy_bytes(copy: CopyPixels, target: Value, source: Runs, count: Value) -> None:
     code, images, multiplier = copy.code, copy.lines.images, copy.lines.channel_multiplier
-    stride, spacing, flip = copy.target_stride, images.channel_stride, copy.lines.shift & 0x80
+    stride, spacing, flip = copy.target_stride, images.channel_stride, copy.lines.shift & SIGN_BIT
     once, repeated = code.either(multiplier == 1)
     with once:
         runs = Runs(source.start + copy.channel * spacing, source.stride)

@@ -124,7 +124,8 @@ def _pack_transposed(isa: Isa, panel: Runs, source: Runs, depth: Value, columns:
 
 def pack(isa: Isa, b: Matrix, panel: Runs, corner: Value, depth: Value, columns: Value) -> None:
     code = corner.code
-    with code.when(columns % isa.lanes != 0), code.loop(0, depth) as k:  # what was there might be subnormal, and slow
+    # Lanes past a row's end are cleared, since what was there might be subnormal, and slow to multiply.
+    with code.when(columns % isa.lanes != 0), code.loop(0, depth) as k:
         (panel.start + (k + 1) * panel.stride + -isa.vector_bytes).store(code.value(0, F32 * isa.lanes))
     by_rows, otherwise = code.either(b.column_stride == F32.size)
     with by_rows:

@@ -14,11 +14,11 @@ from lowp._cpu.llvm.ir import Operand, Type, Value
 from lowp._cpu.llvm.records import Integer, Record
 from lowp._cpu.sizes import CACHE_LINE, round_up
 
-MOST_COLUMNS_AT_ONCE = 64  # that any code loads, from any column on
+MOST_COLUMNS_AT_ONCE = 64  # that any code loads, from any column on; each vector is padded by this many
 
 
 class Vector(Record):
-    """A scalar is stored repeated, with a stride of 0."""
+    """Where a parcel holds a value for each column. A scalar is stored repeated, with a stride of 0."""
 
     offset_in_parcel: Integer
     stride: Integer

@@ -12,7 +12,7 @@ from lowp._cpu.layout import walk
 from lowp._cpu.llvm.ir import I8, I32, I64, Module, Type, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.blocks import Axis, Cut, Grid, Position, split
-from lowp._cpu.ops.epilogue import flip_shift, matrix
+from lowp._cpu.ops.epilogue import SIGN_BIT, flip_shift, matrix
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Scratch, Task, report_overflow
 from lowp._cpu.sizes import CACHE_LINE, parts, round_up, row_stride
 from lowp._spec.checks import limits
@@ -48,7 +48,7 @@ class SumsTask(Task):
 
 def _add_across(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
     code, a, copied = corner.code, job.a, Runs(job.copied, job.copied_stride)
-    a.copy.runs(copied, Runs(corner, a.column_stride), count=depth, length=rows, flip=job.shift & 0x80)
+    a.copy.runs(copied, Runs(corner, a.column_stride), count=depth, length=rows, flip=job.shift & SIGN_BIT)
     with code.loop(0, rows, isa.lanes) as row:
         sums, totals = code.variable(0, I32 * isa.lanes), job.totals + I64.size * row
         with code.loop(0, depth) as line:
@@ -58,7 +58,7 @@ def _add_across(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value
 
 
 def _add_along(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
-    a, copied, flip = job.a, Runs(job.copied, job.copied_stride), job.shift & 0x80
+    a, copied, flip = job.a, Runs(job.copied, job.copied_stride), job.shift & SIGN_BIT
     a.copy.runs(copied, Runs(corner, a.row_stride), count=rows, length=depth, spacing=a.column_stride, flip=flip)
     with corner.code.loop(0, rows) as row:
         total = job.totals + I64.size * row

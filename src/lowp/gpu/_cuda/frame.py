@@ -8,11 +8,12 @@ from lowp.gpu._cuda.ptx import Register, Writer
 from lowp.gpu._views import ceil_div
 
 MOST_BLOCKS = 65535  # along a grid's y and z
+_GROUP_TILES = 16  # that neighbouring blocks walk down before they move across; see `Frame`
 
 
 def grid_of(batch: int, down: int, across: int) -> tuple[tuple[int, int, int], int]:
     """The grid for that many tiles, and the `group` parameter."""
-    group = max(min(down, 16), ceil_div(down, MOST_BLOCKS))
+    group = max(min(down, _GROUP_TILES), ceil_div(down, MOST_BLOCKS))
     return (group * across, ceil_div(down, group), batch), group
 
 

@@ -17,6 +17,12 @@ from lowp.gpu._views import ceil_div, round_up
 RUN = 8  # neighbouring results that one thread holds
 COLUMN_GROUP = 4 * RUN
 
+# Selectors for `interleave`. Each digit, from the right, picks one of the eight bytes of two words.
+LOW_BYTES = 0x40
+LOW_HALVES = 0x5410
+_NEXT_BYTE = 0x11  # added to a selector, it picks the next byte of each word
+_NEXT_HALF = 0x2222
+
 
 def pitch_of(k: int, itemsize: int) -> int:
     """The bytes in a row of A, or a packed column of B. Even with no depth there are some, for the kernels to read."""
@@ -82,9 +88,11 @@ class PackKernel:
 
         target = w("mad.wide.u32", chunk, 16, w.parameter("out", "u64"))
         for j in range(per_word):
-            values = words
-            for selector in (0x40 + 0x11 * j, 0x5410) if self.itemsize == 1 else (0x5410 + 0x2222 * j,):
-                values = interleave(w, values, selector)
+            # Column j's values are element j of each word.
+            if self.itemsize == 1:
+                values = interleave(w, interleave(w, words, LOW_BYTES + _NEXT_BYTE * j), LOW_HALVES)
+            else:
+                values = interleave(w, words, LOW_HALVES + _NEXT_HALF * j)
             row = w("mad.lo.u32", matrix, packed_n, shuffled(w, w("add.u32", column, j)))
             w.do("st.global.v4.b32", f"[{w('mad.wide.u32', row, pitch, target)}]", values)
         return w.module(256)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowp.gpu._cuda.packing import shuffled
-from lowp.gpu._cuda.ptx import Operand, PtxModule, Register, Writer
+from lowp.gpu._cuda.ptx import WARP_THREADS, Operand, PtxModule, Register, Writer
+from lowp.gpu._tiles import QUAD_BYTES
 from lowp.gpu._views import ceil_div
 
 _THREAD_BITS = 8
@@ -71,23 +72,23 @@ class LineSums:
     def write(self) -> PtxModule:
         w = Writer()
         pitch, thread = w.parameter("pitch"), w("mov.u32", "%tid.x")
-        lane = w("and.b32", thread, 31)
-        line = w("mad.lo.u32", w("mov.u32", "%ctaid.x"), THREADS // 32, w("shr.u32", thread, 5))
+        lane = w("and.b32", thread, WARP_THREADS - 1)
+        line = w("mad.lo.u32", w("mov.u32", "%ctaid.x"), THREADS // WARP_THREADS, w("shr.u32", thread, 5))
         w.do("ret", when=w("setp.ge.u32", line, w.parameter("lines")))
         source = w("mad.wide.u32", line, pitch, w.parameter("source", "u64"))
         total, done, ones = w("mov.b64", 0), w("mov.b32", 0), w("mov.b32", 0x01010101)
 
         w.label("LOOP")
-        offset = w("mad.lo.u32", lane, 16, done)
+        offset = w("mad.lo.u32", lane, QUAD_BYTES, done)
         at = w("add.u64", source, w("cvt.u64.u32", offset))
         part = w("mov.b32", 0)
         for word in w.load_quad("global.nc", f"[{at}]", w("setp.lt.u32", offset, pitch)):
             part = w(f"dp4a.{self.byte_type[0]}32.s32", word, ones, part)
         w.do("add.s64", total, total, w("cvt.s64.s32", part))
-        w.do("add.u32", done, done, 32 * 16)
+        w.do("add.u32", done, done, WARP_THREADS * QUAD_BYTES)
         w.do("bra", "LOOP", when=w("setp.lt.u32", done, pitch))
 
-        for distance in 16, 8, 4, 2, 1:
+        for distance in 16, 8, 4, 2, 1:  # adds up the warp's totals, which a shuffle moves 32 bits at a time
             halves = w("cvt.u32.u64", total), w("cvt.u32.u64", w("shr.u64", total, 32))
             low, high = (w("cvt.u64.u32", w("shfl.sync.bfly.b32", half, distance, 31, -1)) for half in halves)
             total = w("add.s64", total, w("or.b64", low, w("shl.b64", high, 32)))

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 Register = str
 Operand = str | int | Sequence[str]  # a list of registers is a vector
 
+WARP_THREADS = 32
 TENSOR_MAP = "tensor map"  # the type of a parameter that describes a matrix to sm_90's copy engine
 _REGISTER_TYPES = {"h": "b16", "r": "b32", "d": "b64", "p": "pred"}
 

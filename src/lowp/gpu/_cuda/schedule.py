@@ -19,6 +19,7 @@ from lowp.gpu._cuda.float_kernel import FloatKernel
 from lowp.gpu._cuda.frame import MOST_BLOCKS, grid_of
 from lowp.gpu._cuda.launch import Argument, KernelLaunch, Pointer, TensorMap
 from lowp.gpu._cuda.plain_kernels import TABLE_NAMES, THREADS, CopyKernel, FinishKernel, LineSums, spread
+from lowp.gpu._cuda.ptx import WARP_THREADS
 from lowp.gpu._cuda.tensor_kernel import TensorKernel, column_table
 from lowp.gpu._cuda.tensor_tiles import TensorTile, choose_tensor_tile
 from lowp.gpu._plan import BoxedProduct, FloatProblem, flip_of
@@ -31,11 +32,16 @@ MOST_COLUMNS = 2**28
 # So many products of a uint8 and an int8 are sure to fit int32.
 SLAB_DEPTH = 2**16
 
+# What a block may have on any chip, without asking for more.
+_BLOCK_THREADS = 1024
+_BLOCK_SHARED_BYTES = 48 * 1024
+
 A, B, C, OUT = map(Pointer, range(4))
 _BYTE_TYPES = {"float16": "f16", "int8": "s8", "uint8": "u8"}
 
 
 def arrange(b: np.ndarray) -> np.ndarray:
+    """A layer's B as the kernels read it: packed for the tensor cores, or for float32, only padded."""
     if b.dtype.itemsize < 4:
         return packing.pack(b)
     k, n = b.shape
@@ -61,7 +67,10 @@ def _too_large(what: str) -> str:
 
 
 class LaunchSchedule:
-    """A run's addresses are those of a, b, c and the result, and then one for each of `extras`."""
+    """The launches of one product, in order.
+
+    Their `Pointer`s index a run's addresses: those of a, b, c and the result, and then one for each of `extras`.
+    """
 
     def __init__(self, product: BoxedProduct, chip: Chip) -> None:
         self.launches: list[KernelLaunch] = []
@@ -78,7 +87,8 @@ class LaunchSchedule:
         batch, float32 = math.prod(product.box[:M]), self._itemsize == 4
         self.tile: Tile | TensorTile
         if float32:
-            capacity = Capacity(1024, 48 * 1024, busy_workgroups=chip.multiprocessors * 10 // 11)
+            nearly_all = chip.multiprocessors * 10 // 11
+            capacity = Capacity(_BLOCK_THREADS, _BLOCK_SHARED_BYTES, busy_workgroups=nearly_all)
             self.tile = choose_tile(capacity, batch, self._m, self._k, self._n, floats=True)
         else:
             self.tile = choose_tensor_tile(chip.multiprocessors, batch, self._m, self._n, hopper=chip.hopper)
@@ -115,6 +125,7 @@ class LaunchSchedule:
         return out
 
     def _arranged_b(self) -> Pointer:
+        """Adds the launches that do on the device what `arrange` does for a layer."""
         matrices, k, n = shape = self._b_matrices, self._k, self._n
         if self._itemsize == 4:
             return self._padded(B, shape, (matrices, self._b_rows, self._out_pitch))
@@ -130,7 +141,8 @@ class LaunchSchedule:
     def _blocks(self) -> Iterator[tuple[BoxBlock, dict[str, int], dict[str, int]]]:
         """Parts of the batch that each fit a grid, with the first row of each stack and the steps between matrices."""
         box, views = self._product.box, self._product.views
-        steps = (*[1] * (len(box) - 4), MOST_BLOCKS, self._m, max(self._k, 1), self._n)
+        outer_axes = box[:BATCH]
+        steps = (*[1] * len(outer_axes), MOST_BLOCKS, self._m, max(self._k, 1), self._n)
 
         def in_rows(a: int, b: int, out: int) -> dict[str, int]:
             k = max(self._k, 1)  # with no depth, the operands' strides are zero
@@ -174,13 +186,14 @@ class LaunchSchedule:
             self.launches.append(KernelLaunch(kernel, grid, {**arguments, **between, **options}))
 
     def _multiply_into_result(self, kernel: FloatKernel | TensorKernel, options: dict[str, Argument]) -> None:
+        """The kernel writes whole runs of columns, so a result with ragged rows goes through scratch."""
         size = self._product.dtype.itemsize
         if self._out_pitch == self._n:
             self._multiply(kernel, OUT, size, options)
             return
-        wide, shape = self._extra(self._out_rows * self._out_pitch * size), (1, self._out_rows, self._n)
-        self._multiply(kernel, wide, size, options)
-        self.launches.append(copy_launch(wide, OUT, size, shape, (0, self._out_pitch * size, size), shape))
+        padded, shape = self._extra(self._out_rows * self._out_pitch * size), (1, self._out_rows, self._n)
+        self._multiply(kernel, padded, size, options)
+        self.launches.append(copy_launch(padded, OUT, size, shape, (0, self._out_pitch * size, size), shape))
 
     def _floats(self, problem: FloatProblem) -> None:
         c, with_c = self._product.views["c"], problem.c_shape is not None
@@ -224,7 +237,8 @@ class LaunchSchedule:
     def _line_sums(self, source: Pointer, lines: int, byte_type: str) -> Pointer:
         out = self._extra(8 * lines)
         arguments: dict[str, Argument] = {"source": source, "out": out, "lines": lines, "pitch": self._pitch}
-        self.launches.append(KernelLaunch(LineSums(byte_type), (ceil_div(lines, THREADS // 32), 1, 1), arguments))
+        blocks = ceil_div(lines, THREADS // WARP_THREADS)
+        self.launches.append(KernelLaunch(LineSums(byte_type), (blocks, 1, 1), arguments))
         return out
 
     def _finished_integers(self, problem: Problem) -> None:

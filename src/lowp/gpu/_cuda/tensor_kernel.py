@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lowp.gpu._cuda.frame import AlphaBeta, Frame
-from lowp.gpu._cuda.packing import COLUMN_GROUP, RUN, interleave
+from lowp.gpu._cuda.packing import COLUMN_GROUP, LOW_BYTES, LOW_HALVES, RUN, interleave
 from lowp.gpu._cuda.ptx import PtxModule, Register, Writer
 from lowp.gpu._cuda.tensor_loops import MmaLoop, TensorLoop, WgmmaLoop
-from lowp.gpu._cuda.tensor_tiles import SMALL_TILES, TensorTile
+from lowp.gpu._cuda.tensor_tiles import SMALL_TILES, STRIP_ROWS, TensorTile
 from lowp.gpu._views import round_up
 
-_ENTRY_BYTES = 16
+_ENTRY_BYTES = 16  # of one column in `column_table`
 
 
 def column_table(
@@ -33,7 +33,7 @@ def column_table(
     table = np.zeros((round_up(n, COLUMN_GROUP), 4), np.int64)
     for field, values in enumerate((constant, b_zero_point, multiplier, shift)):
         table[:n, field] = values
-    table[:, 1] *= -1
+    table[:, 1] *= -1  # the kernel adds the row sum times this
     return table.astype(np.int32)
 
 
@@ -45,7 +45,8 @@ class _RunOfSums(NamedTuple):
     row_sum: Register | None
 
 
-# Given the first of eight columns, gives what turns a run there into the words to store.
+# An epilogue has two steps, so that what it loads for some columns serves all of their rows. It takes the first of
+# eight columns, and gives a function from a run of sums there to the words to store.
 _Epilogue = Callable[[Register], Callable[[_RunOfSums], list[Register]]]
 
 
@@ -83,7 +84,7 @@ def _integers(w: Writer, *, to_codes: bool) -> _Epilogue:
                 if run.row_sum:
                     value = w("mad.lo.s32", run.row_sum, minus_zero_point, value)
                 values.append(requantize(value, multiplier, shift) if to_codes else value)
-            return interleave(w, interleave(w, values, 0x40), 0x5410) if to_codes else values
+            return interleave(w, interleave(w, values, LOW_BYTES), LOW_HALVES) if to_codes else values
 
         return to_words
 
@@ -92,7 +93,7 @@ def _integers(w: Writer, *, to_codes: bool) -> _Epilogue:
 
 def _store(loop: TensorLoop, epilogue: _Epilogue, itemsize: int) -> None:
     w, frame, tile = loop.w, loop.frame, loop.tile
-    first_row = w("add.u32", w("mad.lo.u32", loop.down, 16, frame.top), w("shr.u32", loop.lane, 2))
+    first_row = w("add.u32", w("mad.lo.u32", loop.down, STRIP_ROWS, frame.top), w("shr.u32", loop.lane, 2))
     warp_left = w("mad.lo.u32", loop.across, tile.warp_columns, frame.left)
     first_column = w("mad.lo.u32", w("and.b32", loop.lane, 3), RUN, warp_left)
     out = w("mad.wide.u32", first_column, itemsize, w.parameter("out", "u64"))

@@ -11,13 +11,25 @@ from abc import ABC, abstractmethod
 from lowp.gpu._cuda.frame import Frame
 from lowp.gpu._cuda.packing import COLUMN_GROUP
 from lowp.gpu._cuda.ptx import TENSOR_MAP, Register, Writer
-from lowp.gpu._cuda.tensor_tiles import SLICE_BYTES, TensorTile
+from lowp.gpu._cuda.tensor_tiles import BARRIER_BYTES, ONES_BYTES, SLICE_BYTES, STRIP_ROWS, TensorTile
 
 _ONES = 0x01010101
-_STEPS = 4  # instructions along a slice, of 32 bytes each
+_STEP_BYTES = 32  # the depth that one instruction multiplies
+_STEPS = SLICE_BYTES // _STEP_BYTES
+_CHUNK_BYTES = 16  # that a thread copies at a time
+_CHUNKS = SLICE_BYTES // _CHUNK_BYTES  # in a row of a stage
+_WARPGROUP_ROWS = 4 * STRIP_ROWS  # wgmma works on four warps at once
+
+# Fields of a wgmma operand's descriptor, which counts in sixteens of bytes.
+_DESCRIPTOR_UNIT = 16
+_SWIZZLE_128_BYTES = 1 << 62
+_EIGHT_ROWS_APART = (8 * SLICE_BYTES // _DESCRIPTOR_UNIT) << 32
+_LEADING_OFFSET = 1 << 16  # which this swizzle does not use
 
 
 class TensorLoop(ABC):
+    """What the two loops share: a thread's place in the tile, its sums, and the ring of stages."""
+
     def __init__(self, w: Writer, frame: Frame, tile: TensorTile, a_type: str, *, row_sums: bool) -> None:
         self.w, self.frame, self.tile = w, frame, tile
         self._floats = a_type == "f16"
@@ -73,6 +85,7 @@ class MmaLoop(TensorLoop):
         return w("mad.lo.u32", row, SLICE_BYTES, w("shl.b32", w("xor.b32", chunk, w("and.b32", row, 7)), 4))
 
     def _plan_copies(self) -> None:
+        """Works out which chunk of which rows this thread copies, for every slice."""
         w, frame, tile = self.w, self.frame, self.tile
         row, chunk = w("shr.u32", frame.thread, 3), w("and.b32", frame.thread, 7)
         self._target = self._swizzled(row, chunk)
@@ -83,24 +96,25 @@ class MmaLoop(TensorLoop):
         operands = ("a", frame.top, frame.m, tile.rows, 0), ("b", frame.left, packed_n, tile.columns, tile.rows)
         for name, corner, size, count, start in operands:
             base, first_row = w.parameter(name, "u64"), frame.first_row(name)
-            for i in range(0, count, tile.threads // 8):
+            for i in range(0, count, tile.threads // _CHUNKS):
                 wanted = w("add.u32", w("add.u32", corner, i), row)
                 source = w("mad.wide.u32", w("add.u32", first_row, frame.clamped(wanted, size)), pitch, base)
                 # With few rows, repeating the last would have every block read one address over and over.
-                inside = w("setp.lt.u32", wanted, size) if tile.rows == 16 and name == "a" else None
+                inside = w("setp.lt.u32", wanted, size) if tile.rows == STRIP_ROWS and name == "a" else None
                 self._copies.append((start + i, source, inside))
 
     def _fetch(self, part: int = 0, parts: int = 1) -> None:
         """Starts copying a part of the next slice. Depth past the end arrives as zeros."""
         w = self.w
         at = w("add.u32", self._fetched, self._skip)
-        size = w("selp.b32", 16, 0, w("setp.lt.u32", at, self._depth))
+        size = w("selp.b32", _CHUNK_BYTES, 0, w("setp.lt.u32", at, self._depth))
         offset = w("cvt.u64.u32", at)
         for row, source, inside in self._copies[part::parts]:
-            target = w("add.u32", self._write, w("xor.b32", self._target, row % 8 * 16))  # the swizzle of this row
+            swizzle = row % _CHUNKS * _CHUNK_BYTES
+            target = w("add.u32", self._write, w("xor.b32", self._target, swizzle))
             start = w("add.u64", source, offset)
             count = w("selp.b32", size, 0, inside) if inside else size
-            w.do("cp.async.cg.shared.global", f"[{target}+{SLICE_BYTES * row}]", f"[{start}]", 16, count)
+            w.do("cp.async.cg.shared.global", f"[{target}+{SLICE_BYTES * row}]", f"[{start}]", _CHUNK_BYTES, count)
         if part == parts - 1:
             w.do("cp.async.commit_group")
             self._end_fetch()
@@ -112,7 +126,7 @@ class MmaLoop(TensorLoop):
             self._fetch()
 
         half = w("shr.u32", lane, 4)
-        a_at = self._swizzled(w("mad.lo.u32", self.down, 16, w("and.b32", lane, 15)), half)
+        a_at = self._swizzled(w("mad.lo.u32", self.down, STRIP_ROWS, w("and.b32", lane, 15)), half)
         b_row = w("mad.lo.u32", self.across, tile.warp_columns, w("mad.lo.u32", half, 8, w("and.b32", lane, 7)))
         b_at = self._swizzled(w("add.u32", b_row, tile.rows), w("and.b32", w("shr.u32", lane, 3), 1))
         # Two sets of fragments, since each is loaded one step before it is used.
@@ -125,7 +139,7 @@ class MmaLoop(TensorLoop):
                 w.do("cp.async.wait_group", tile.stages - 2)
                 w.do("bar.sync", 0)
             for sets, first, row_step in (a_sets, a_at, tile.row_step), (b_sets, b_at, 16):
-                at = w("add.u32", w("xor.b32", first, 32 * step), self._read)
+                at = w("add.u32", w("xor.b32", first, _STEP_BYTES * step), self._read)
                 for i, fragment in enumerate(sets[step % 2]):
                     w.do("ldmatrix.sync.aligned.m8n8.x4.shared.b16", fragment, f"[{at}+{SLICE_BYTES * row_step * i}]")
             if step == _STEPS - 1:
@@ -155,12 +169,13 @@ class WgmmaLoop(TensorLoop):
         """The address of the barrier that tells when a stage is full."""
         w = self.w
         index = w("div.u32", w("sub.u32", stage, self._shared), self.tile.stage_bytes)
-        return f"[{w('mad.lo.u32', index, 8, self._end)}+1024]"
+        return f"[{w('mad.lo.u32', index, BARRIER_BYTES, self._end)}+{ONES_BYTES}]"
 
     def _descriptor(self, address: Register) -> Register:
         """Describes an operand with the 128-byte swizzle, and 1024 bytes from eight rows to the next eight."""
         w = self.w
-        return w("or.b64", w("cvt.u64.u32", w("bfe.u32", address, 4, 14)), 1 << 62 | 64 << 32 | 1 << 16)
+        start = w("cvt.u64.u32", w("bfe.u32", address, 4, 14))  # 14 bits, in the descriptor's unit
+        return w("or.b64", start, _SWIZZLE_128_BYTES | _EIGHT_ROWS_APART | _LEADING_OFFSET)
 
     def _set_up(self) -> None:
         w, frame, tile = self.w, self.frame, self.tile
@@ -170,10 +185,11 @@ class WgmmaLoop(TensorLoop):
             for name, corner, start in (("a", frame.top, 0), ("b", frame.left, tile.rows))
         ]
         for stage in range(tile.stages):
-            w.do("mbarrier.init.shared.b64", f"[{self._end}+{1024 + 8 * stage}]", 1, when=self._leader)
-        if self.row_sums[0]:
+            barrier = f"[{self._end}+{ONES_BYTES + BARRIER_BYTES * stage}]"
+            w.do("mbarrier.init.shared.b64", barrier, 1, when=self._leader)
+        if self.row_sums[0]:  # 128 threads fill the tile of ones, with two words each
             at = w("mad.lo.u32", w("and.b32", frame.thread, 127), 4, self._end)
-            for start in 0, 512:
+            for start in 0, ONES_BYTES // 2:
                 w.do("st.shared.b32", f"[{at}+{start}]", _ONES)
         w.do("fence.proxy.async")
         w.do("bar.sync", 0)
@@ -196,7 +212,7 @@ class WgmmaLoop(TensorLoop):
 
         # The shuffle tells the compiler that the value is the same across the warp.
         group = w("shfl.sync.idx.b32", w("shr.u32", self.warp, 2), 0, 31, -1)
-        a_offset = w("mul.lo.u32", group, 64 * SLICE_BYTES)
+        a_offset = w("mul.lo.u32", group, _WARPGROUP_ROWS * SLICE_BYTES)
         phase, ones = w("mov.b32", 0), self._descriptor(self._end)
         # Add to the sums; and for floats, neither negate nor transpose an operand.
         options: list[str | int] = [w("setp.eq.u32", 0, 0), *([1, 1, 0, 0] if self._floats else [])]
@@ -214,9 +230,10 @@ class WgmmaLoop(TensorLoop):
         w.do("wgmma.fence.sync.aligned")
         for step in range(_STEPS):
             for i, (strip, row_sums) in enumerate(zip(self.sums, self.row_sums, strict=True)):
-                # A descriptor counts its address in sixteens of bytes.
-                a_part = w("add.u64", a_slice, (32 * step + SLICE_BYTES * tile.row_step * i) // 16)
-                b_part = w("add.u64", b_slice, 32 * step // 16)
+                a_part = w(
+                    "add.u64", a_slice, (_STEP_BYTES * step + SLICE_BYTES * tile.row_step * i) // _DESCRIPTOR_UNIT
+                )
+                b_part = w("add.u64", b_slice, _STEP_BYTES * step // _DESCRIPTOR_UNIT)
                 w.do(wgmma(tile.warp_columns), strip, a_part, b_part, *options)
                 if row_sums:
                     w.do(wgmma(8), row_sums, a_part, ones, *options)

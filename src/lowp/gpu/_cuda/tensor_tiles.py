@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lowp.gpu._cuda.ptx import WARP_THREADS
 from lowp.gpu._views import ceil_div
 
 SLICE_BYTES = 128  # of depth, in each row of a stage
+STRIP_ROWS = 16  # that one warp's instruction multiplies
+# After its stages, a wgmma kernel's shared memory has a tile of ones, for summing A's rows, and each stage's barrier.
+ONES_BYTES = 1024
+BARRIER_BYTES = 8
+_NEARLY_FULL = 0.7  # blocks for each multiprocessor
 
 
 class TensorTile(NamedTuple):
@@ -19,12 +25,12 @@ class TensorTile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps_down * self.warps_across
+        return WARP_THREADS * self.warps_down * self.warps_across
 
     @property
     def row_step(self) -> int:
         """From one of a warp's strips of 16 rows to the next."""
-        return 16 * self.warps_down
+        return STRIP_ROWS * self.warps_down
 
     @property
     def warp_columns(self) -> int:
@@ -36,8 +42,8 @@ class TensorTile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """The stages, and then for wgmma a tile of ones and a barrier for each stage."""
-        return self.stages * self.stage_bytes + (1024 + 8 * self.stages if self.name == "wgmma" else 0)
+        after_stages = ONES_BYTES + BARRIER_BYTES * self.stages if self.name == "wgmma" else 0
+        return self.stages * self.stage_bytes + after_stages
 
 
 # Largest first. Every mma tile fits 99 KiB of shared memory, the least that these chips give a block.
@@ -63,6 +69,6 @@ def choose_tensor_tile(multiprocessors: int, batch: int, m: int, n: int, *, hopp
         return FEW_ROWS_TILE
     for tile in (*(HOPPER_TILES if hopper else LARGE_TILES), *SMALL_TILES):
         blocks = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-        if m >= tile.rows and n >= tile.columns and blocks >= 0.7 * multiprocessors:
+        if m >= tile.rows and n >= tile.columns and blocks >= _NEARLY_FULL * multiprocessors:
             return tile
     return SMALL_TILES[-1]

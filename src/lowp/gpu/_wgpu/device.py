@@ -39,7 +39,7 @@ _SUBMIT_WORK = 2**30
 _SUBMIT_COUNT = 32
 # The host waits after this many submissions, so that a long loop does not queue commands without end.
 _MOST_SUBMISSIONS = 256
-_NUMBERS = 256
+_NUMBERS = 256  # submissions are numbered modulo this; see `_in_doubt`
 _BUSY_WORKGROUPS = {"discrete": 120, "integrated": 16, "unknown": 16, "software": 16}
 
 

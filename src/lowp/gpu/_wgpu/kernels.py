@@ -2,6 +2,9 @@
 
 These are written out in Python because a GPU's compiler keeps only named values in registers: leaving the loop over a
 slice to it cost 35% on an H100.
+
+In the text, `s` names a thread's sums, `r` the sums of A's rows, `c` those of B's columns, `w` a quad of B, and `a` or
+`t` a quad of A, as it is or transposed.
 """
 
 from __future__ import annotations
@@ -43,6 +46,7 @@ def _copy_a(tile: Tiled) -> tuple[list[str], list[str], list[str]]:
 
 
 def _copy_b(tile: Tiled) -> tuple[list[str], list[str], list[str]]:
+    """The lines that set up, fetch and keep a thread's share of B's slice."""
     setup = [f"let b_at = b_start(group.z, left + thread % {tile.quads_across}u * 4u);"]
     fetch, keep = [], []
     for copy in range(tile.b_copies):

@@ -70,9 +70,10 @@ def _arithmetic(product: BoxedProduct) -> tuple[tuple[str, ...], bytes]:
     if isinstance(stage, FixedPoint | IntegerScale):
         file = "fixed_point" if isinstance(stage, FixedPoint) else "integer_scale"
         rounding, code_limits = stage._roundings.index(stage.rounding), stage._code_limits
-    flips = flip_of(product.a.dtype), 0 if product.prepared else flip_of(product.b.dtype)
+    a_flip = flip_of(product.a.dtype)
+    b_flip = 0 if product.prepared else flip_of(product.b.dtype)
     width, is_signed = 8 * stage.dtype.itemsize, stage.dtype.kind == "i"
-    return ("wide", "integers", file), struct.pack("=5I2i", *flips, width, is_signed, rounding, *code_limits)
+    return ("wide", "integers", file), struct.pack("=5I2i", a_flip, b_flip, width, is_signed, rounding, *code_limits)
 
 
 def _pack_view(view: StridedView, start: int, block: BoxBlock) -> bytes:
@@ -87,7 +88,7 @@ class WgpuProgram(DeviceProgram):
         box, floats = product.box, not product.table
         self._device = device
         self._product = product
-        self._step = 1 if floats else 4
+        self._step = 1 if floats else 4  # values in one step of the depth
         self._tile = self._choose_tile()
 
         self._views = dict(product.views)
@@ -140,7 +141,7 @@ class WgpuProgram(DeviceProgram):
             return {}, Corrections()
         table = dict(product.table)
         table["a_zero_point"] = table["a_zero_point"] - flip_of(product.a.dtype)
-        # A layer's column sums are those of the whole depth.
+        # A layer's column sums are those of the whole depth, so they are of no use to a part of it.
         known = None if self._split_depth else product.column_sums
         table["column_sums"] = np.zeros(product.box[N], np.int32) if known is None else known.astype(np.int32)
         return table, Corrections(
@@ -178,14 +179,14 @@ class WgpuProgram(DeviceProgram):
 
         for block in result_blocks(box, steps):
             result = self._window(_OUT, "out", block)
-            last = self._upload_table(table, block, tables) if table else self._window(_C, "c", block)
+            table_or_c = self._upload_table(table, block, tables) if table else self._window(_C, "c", block)
             if self._split_depth:
                 totals = self._totals(block)
                 for part in block.depth_slices(steps[K]):
-                    add(shader, part, [*operands(part), totals, last])
-                add(finish_shader(tile, files), block, [totals, totals, result, last])
+                    add(shader, part, [*operands(part), totals, table_or_c])
+                add(finish_shader(tile, files), block, [totals, totals, result, table_or_c])
             else:
-                add(shader, block, [*operands(block), result, last])
+                add(shader, block, [*operands(block), result, table_or_c])
         return dispatches, tables
 
     def _window(self, place: int, name: str, block: BoxBlock) -> BufferWindow:

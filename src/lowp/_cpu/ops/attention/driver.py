@@ -40,16 +40,16 @@ class AttentionAxis(Axis):
 class BandRow(Record, mutable=True):
     """What is kept of each row of a band."""
 
-    start: Integer
-    end: Integer
+    start: Integer  # the first key that it sees
+    end: Integer  # one past the last
     bias: Pointer
     out: Pointer
-    factor: Integer  # a float32 lies here: the greatest score, and then the weights' sum
+    peak_or_total: Integer  # holds a float32: the greatest score, until `weigh` puts the weights' sum in its place
 
 
 class AttentionJob(Record):
     grid: Grid
-    heads: AttentionAxis  # of those that share their keys
+    heads: AttentionAxis  # among the heads that share their keys
     queries: AttentionAxis
     query: Pointer
     key: Matrix  # transposed: a key is a column
@@ -64,12 +64,13 @@ class AttentionJob(Record):
     keys: Integer
     depth: Integer  # of a query and a key
     width: Integer  # of a value
-    zeroed: Integer
-    keeps_keys: Integer  # packed, for all of a task's bands; or else each panel is packed as it is needed
+    zeroed: Integer  # a `Zeroed`
+    keeps_keys: Integer  # whether a task packs all its keys once, or else each panel as it is needed
     copies_values: Integer
-    # Scratch. The last four are a band's.
+    # Scratch for a task:
     packed_keys: Pointer
     copied_values: Pointer
+    # Scratch for a band:
     scores_stride: Integer
     rows: Pointer
     band_queries: Pointer
@@ -155,7 +156,10 @@ def _pack_keys(isa: Isa, job: AttentionJob, keys: Value, left: Value) -> None:
 
 
 class _Band:
-    """It starts by gathering its queries, and finding the keys that any row sees and those that all do."""
+    """The code for one band of rows.
+
+    Making it gathers the band's queries, and finds the span of keys that any row sees and the span that all do.
+    """
 
     def __init__(self, isa: Isa, job: AttentionJob, at: Position, top: Value) -> None:
         self._isa, self._job, self._code = isa, job, top.code
@@ -182,6 +186,7 @@ class _Band:
             head.set(wraps.select(0, head + 1))
 
     def score(self, panels: _PanelMultiplier, keys: Value) -> None:
+        """Multiplies the queries by every key that any row sees."""
         isa, job, code, width = self._isa, self._job, self._code, panel_columns(self._isa)
         with code.loop(self._any_start & -width, self._any_end.get(), width) as left:
             with code.when(job.keeps_keys == 0):
@@ -201,21 +206,24 @@ class _Band:
             )
 
     def weigh(self) -> None:
-        """Each pass takes all the rows, so that the CPU can overlap the ends of short ones."""
+        """Softmax, but for its division. Each pass takes all the rows, so that the CPU can overlap short ones."""
         isa, job, code = self._isa, self._job, self._code
         for branch, has_bias in zip(code.either(job.has_bias != 0), (True, False), strict=True):
             with branch, code.loop(0, self._count) as number:
                 row, scores = BandRow.at(job.rows, number), job.scores + number * job.scores_stride
                 bias = row.bias if has_bias else None
                 peak = softmax.to_scores(isa, scores, row.start, row.end, job.scale.load(F32), bias)
-                row.address("factor").store(peak)
+                row.address("peak_or_total").store(peak)
         with code.loop(0, self._count) as number:
             row, scores = BandRow.at(job.rows, number), job.scores + number * job.scores_stride
-            factor = row.address("factor")
-            factor.store(softmax.to_weights(isa, scores, row.start, row.end, factor.load(F32)))
+            place = row.address("peak_or_total")
+            place.store(softmax.to_weights(isa, scores, row.start, row.end, place.load(F32)))
 
     def mix(self, mix: _Mix, values: Runs) -> None:
-        """The keys that all rows see are taken for all at once, between those that only some see."""
+        """Multiplies the weights by the values, in order of key.
+
+        The keys that all rows see are taken for all rows at once. Those before and after go a row at a time.
+        """
         job, code = self._job, self._code
         shared_start, shared_end = self._all_start.get(), self._all_end.max(self._all_start)
         operands = {"job": job, "values": values.start, "values_stride": values.stride}
@@ -228,10 +236,11 @@ class _Band:
             mix(**operands, top=number, count=1, start=shared_end, end=BandRow.at(job.rows, number).end)
 
     def write_out(self) -> None:
+        """Divides each row's sums by the sum of its weights, or writes zeros for a row that has no result."""
         isa, job, code = self._isa, self._job, self._code
         with code.loop(0, self._count) as number:
             row = BandRow.at(job.rows, number)
-            total = code.variable(row.address("factor").load(F32))
+            total = code.variable(row.address("peak_or_total").load(F32))
             is_masked = (job.zeroed >= Zeroed.MASKED) & (total == 0)
             is_undefined = (job.zeroed >= Zeroed.UNDEFINED) & (total != total)
             with code.when((row.start == row.end) | is_masked | is_undefined):
@@ -245,7 +254,8 @@ def _values(isa: Isa, job: AttentionJob, first: Value) -> Runs:
     """A matrix's values, in rows of whole vectors."""
     code, copies, stride = first.code, job.copies_values != 0, _sums_stride(isa, job)
     with code.when(copies):
-        with code.when(job.width % isa.lanes != 0), code.loop(0, job.keys) as key:  # it might be subnormal, and slow
+        # Lanes past a row's end are cleared, since what was there might be subnormal, and slow to multiply.
+        with code.when(job.width % isa.lanes != 0), code.loop(0, job.keys) as key:
             (job.copied_values + (key + 1) * stride + -isa.vector_bytes).store(code.value(0, F32 * isa.lanes))
         source, length = Runs(first, job.value_stride), F32.size * job.width
         job.key.copy.runs(Runs(job.copied_values, stride), source, count=job.keys, length=length)

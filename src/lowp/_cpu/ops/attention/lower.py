@@ -1,4 +1,4 @@
-"""Plans attention."""
+"""From attention's operands to its dispatch: how rows are shared among tasks, and the scratch that each needs."""
 
 from __future__ import annotations
 
@@ -53,13 +53,16 @@ def lower(
         return []
     batch, heads, queries, depth = query.layout.shape
     _, key_heads, keys, width = value.layout.shape
-    group = heads // key_heads
+    group = heads // key_heads  # how many heads share each head of keys
     by_row = {"query": query, "bias": bias or query, "starts": starts, "ends": ends}
     strides = {name: array.layout.strides for name, array in by_row.items()}
     strides["out"] = out.layout.transposed(1, 2).strides
 
     def moves(axis: int, length: int, rows: int = 1, moves_keys: bool = True) -> dict[str, int]:
-        by_key = {"key": key.layout.strides[axis] * moves_keys, "value": value.layout.strides[axis] * moves_keys}
+        """An `AttentionAxis`, each of whose steps passes `rows` of the queries along their `axis`."""
+        by_key = {"key": 0, "value": 0}
+        if moves_keys:
+            by_key = {"key": key.layout.strides[axis], "value": value.layout.strides[axis]}
         return {"length": length, **by_key, **{name: rows * each[axis] for name, each in strides.items()}}
 
     blocks = _blocks(isa, machine, batch * key_heads, group * queries, keys, depth + width)

@@ -11,6 +11,7 @@ from lowp._spec.attention import EXP_TERMS, LEAST_EXPONENT, LN2_HIGH, LN2_LOW, R
 
 LANES = 16
 _VECTOR = F32 * LANES
+_EXPONENT_BIAS, _FRACTION_BITS = 127, 23  # of float32
 _AT_ONCE = 4  # vectors, so that the running maximum does not wait for itself
 
 
@@ -26,22 +27,27 @@ def _across_lanes(combine: Callable[[Value, Value], Value], lanes: Value) -> Val
 
 
 def _exp(isa: Isa, x: Value) -> Value:
+    """With x = n * ln(2) + r for a whole n, exp(x) is a polynomial in r, times a 2**n that is built from its bits."""
+
     def fma(*operands: Value | float) -> Value:
         return isa.fma(*(x.code.value(operand, _VECTOR) for operand in operands))
 
     x = x.max(LEAST_EXPONENT)
-    rounder = ROUNDER + 127  # with the exponent's bias
+    rounder = ROUNDER + _EXPONENT_BIAS
     biased = fma(x, 1 / math.log(2), rounder)
     n = biased - rounder
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
     total = x.code.value(EXP_TERMS[-1], _VECTOR)
     for term in reversed(EXP_TERMS[:-1]):
         total = fma(total, r, term)
-    return total * (biased.view(I32) << 23).view(F32)
+    return total * (biased.view(I32) << _FRACTION_BITS).view(F32)
 
 
 def to_scores(isa: Isa, row: Value, start: Value, end: Value, scale: Value, bias: Value | None) -> Value:
-    """Gives the greatest score. The lanes before `start` and from `end` on become -inf, and their bias is not read."""
+    """Scales a row's products and adds their bias, in place, and gives the greatest of these scores.
+
+    The lanes before `start` and from `end` on become -inf, and their bias is not read.
+    """
     code, scale = row.code, scale.splat(LANES)
     peak, done = code.variable(-math.inf, _VECTOR), code.variable(start & -LANES)
 
@@ -74,7 +80,7 @@ def to_scores(isa: Isa, row: Value, start: Value, end: Value, scale: Value, bias
 
 
 def to_weights(isa: Isa, row: Value, start: Value, end: Value, peak: Value) -> Value:
-    """Gives their sum."""
+    """Replaces each score with exp(score - peak), and gives the sum of these weights."""
     code, peak = row.code, peak.splat(LANES)
     total = code.variable(0, _VECTOR)
     with code.loop(start & -LANES, end, LANES) as first:

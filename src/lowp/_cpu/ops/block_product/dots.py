@@ -13,7 +13,7 @@ from lowp._spec.checks import INT16
 
 
 class Sum:
-    """One vector of sums, on a dot product of unsigned codes. `start` is the address of their first value."""
+    """One vector of sums of unsigned codes times x. `start` is the address of the int32 that they all start from."""
 
     def __init__(self, isa: Isa, form: Format, start: Value) -> None:
         self.isa, self.form, self._start = isa, form, start
@@ -74,6 +74,7 @@ class _NarrowSum(Sum):
             self.finish()
 
     def keep(self, narrow: Value) -> Value:
+        """A running 16-bit sum. A subclass stops LLVM from reordering these."""
         return narrow
 
     def finish(self) -> Value:

@@ -18,19 +18,19 @@ class TileOfHeight(Record):
 class BlockProductJob(Record):
     grid: Grid
     rounded: Pointer
-    row_bytes: Integer  # of `rounded`, like the next
-    run_bytes: Integer
+    row_bytes: Integer  # of one row in `rounded`
+    run_bytes: Integer  # of one run of such a row
     weights: Pointer
     panel_stride: Integer
     runs: Integer
     group_runs: Integer
-    slice_runs: Integer  # whole groups
+    slice_runs: Integer  # which make whole groups
     slice_stride: Integer
-    table: Pointer
+    table: Pointer  # from a code to its value, or null
     bias: Pointer
     tiles: Pointer  # for 1 row, 2 rows...; only the heights that can occur are there
     unpack: Unpack
-    unpacks: Integer  # or tiles read the weights as they are
+    unpacks: Integer  # whether each slice is unpacked first, or tiles read the weights as they are
     unpacked: Pointer
     totals: Pointer
     out: Pointer
@@ -42,7 +42,7 @@ class BlockTask(Task):
 
 
 def _copy_vectors(isa: Isa, target: Value, source: Value) -> None:
-    """One row of a panel."""
+    """Copies one row of floats that is as wide as a panel."""
     for offset in range(0, F32.size * panel_columns(isa), isa.vector_bytes):
         (target + offset).store((source + offset).load(F32 * isa.lanes))
 

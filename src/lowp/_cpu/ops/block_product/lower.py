@@ -1,4 +1,4 @@
-"""Plans a product with block weights."""
+"""From a product with block weights to its two dispatches: one rounds the rows, and one multiplies them."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from lowp._spec.blocks import RUN
 from lowp._spec.symbols import Symbolic, is_zero, smaller, where
 
 # The cycles are guesses. The rest were swept on Zen 5.
-LEAST_TILES_TO_UNPACK = 5  # fewer tiles of rows each unpack the codes for themselves
+LEAST_TILES_TO_UNPACK = 5  # with fewer tiles of rows, each decodes the packed weights as it goes
 SLICE_BYTES = 24 << 10  # of a panel, which stay in the level 1 cache while tiles of rows pass
-ROWS_SHARE_OF_L2 = 2  # a task's rounded rows take at most this fraction
+ROWS_SHARE_OF_L2 = 2  # a task's rounded rows take at most the level 2 cache divided by this
 MOST_TASK_ROWS = 256
 LEAST_SHARED_TASKS = 8  # so that a thread that starts late leaves its last ones to the others
 _CYCLES_TO_ROUND_RUN = 12
-_CYCLES_PER_STRIP_RUN, _CYCLES_TO_FETCH_STRIP_RUN = 5, 5  # for each row, and once for all rows
+_CYCLES_PER_STRIP_RUN = 5  # for each row
+_CYCLES_TO_FETCH_STRIP_RUN = 5  # once for all rows
 
 
 def lower(panels: Panels, machine: Machine, x: Array, out: Array, rows: Number | None = None) -> list[Dispatch]:
@@ -76,7 +77,7 @@ def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
 
 
 def _heights(m: int, rows: Number | None, tile_rows: int) -> set[int]:
-    """Those of the tiles that can occur."""
+    """The heights of tile that a call can need. Only these are compiled."""
     if type(m) is Symbolic:
         return set(range(1, tile_rows + 1))
     counts = range(rows.low if rows else m, m + 1)[:tile_rows]

@@ -4,7 +4,7 @@
     a group   | its scales, its offsets (if `group_bytes`) | run 0 | run 1 ...
     a run     | for each segment: its scales, its offsets (if `segment_bytes`) | word 0 | word 1 ... (`bits` of them)
 
-Each item holds that value for all of the panel's columns. A segment's scale is the product of the two that there are.
+Each item holds that value for all of the panel's columns. If both a group and its segment have a scale, they multiply.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ import numpy as np
 from lowp import _store
 from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
+from lowp._cpu.ops.epilogue import SIGN_BIT
 from lowp._cpu.sizes import parts
 from lowp._spec.blocks import QUAD, RUN, SUPER_BLOCK, BlockArrays
 
 MOST_GROUP_RUNS = SUPER_BLOCK // RUN  # a longer block repeats its scale, so that depth can be sliced
-SIGN_FLIP = 0x80
 
 
 class Format(NamedTuple):
@@ -29,7 +29,7 @@ class Format(NamedTuple):
     bits: int  # as stored
     value_bits: int  # after any table
     has_table: bool
-    segment: int
+    segment: int  # how many weights share a scale within a run
     has_offsets: bool
     group_bytes: int  # of a group's scale: 2 or 4 for a float, or 0 for none
     segment_bytes: int  # of a segment's: the same, or 1 for an int8 multiplier
@@ -40,19 +40,22 @@ class Format(NamedTuple):
 
     @property
     def terms(self) -> int:
+        """A scale, and perhaps an offset."""
         return 1 + self.has_offsets
 
     @property
     def header_bytes(self) -> int:
-        """Of a group. This and the next two are for each column."""
+        """The size of a group's header, for each column."""
         return self.terms * self.group_bytes
 
     @property
     def codes_at(self) -> int:
+        """The bytes of a run that come before its codes, for each column."""
         return self.segments * self.terms * self.segment_bytes
 
     @property
     def run_bytes(self) -> int:
+        """The size of a run, for each column."""
         return self.codes_at + QUAD * self.bits
 
     def unpacked(self) -> Format:
@@ -92,17 +95,15 @@ class Panels:
     """One layer's packed weights and bias. If it `shares` them, weights that the store has are not packed again."""
 
     def __init__(self, isa: Isa, weights: BlockArrays, bias: np.ndarray | None, shares: bool = False) -> None:
-        self.isa, self.shape, self.runs, self.block_size = (
-            isa,
-            weights.shape,
-            weights.codes.shape[1],
-            weights.block_size,
-        )
+        self.isa = isa
+        self.shape = weights.shape
+        self.runs = weights.codes.shape[1]
+        self.block_size = weights.block_size
         self.format, self.group_runs = _choose_format(weights)
         self.columns = panel_columns(isa)
         self.count, self.groups = parts(self.shape[1], self.columns), parts(self.runs, self.group_runs)
         self.group_stride = self.columns * (self.format.header_bytes + self.group_runs * self.format.run_bytes)
-        self._flip = SIGN_FLIP if self.format.is_signed(isa) else 0
+        self._flip = SIGN_BIT if self.format.is_signed(isa) else 0
         self.lowest = weights.lowest + self._flip
         self.table = None if weights.table is None else _kept(weights.table ^ np.uint8(self._flip))
         self.has_bias, self.bias = bias is not None, memory.empty(self.count * self.columns, np.float32)
@@ -140,10 +141,8 @@ class Panels:
             if form.segment_bytes:
                 dtype = "i1" if form.group_bytes else f"f{form.segment_bytes}"
                 both = items(terms, dtype, form.segments * form.terms)
-                sections[f"{name}_multiplier" if form.group_bytes else name] = (
-                    both[..., index :: form.terms],
-                    form.segment,
-                )
+                array_name = f"{name}_multiplier" if form.group_bytes else name
+                sections[array_name] = both[..., index :: form.terms], form.segment
         return sections
 
     def _span(self, name: str) -> int:
@@ -184,15 +183,18 @@ class Panels:
 
 def _choose_format(weights: BlockArrays) -> tuple[Format, int]:
     """The format, and the runs in a group."""
-    size, block_runs = weights.scale.itemsize, weights.block_size // RUN if weights.segment == RUN else 1
+    scale_bytes = weights.scale.itemsize
     if weights.scale_multiplier is not None:
-        group_runs, sizes = MOST_GROUP_RUNS, (size, 1)
+        group_runs = MOST_GROUP_RUNS
+        group_bytes, segment_bytes = scale_bytes, 1
     else:
+        block_runs = weights.block_size // RUN if weights.segment == RUN else 1
         group_runs = max(runs for runs in range(1, MOST_GROUP_RUNS + 1) if block_runs % runs == 0)
-        sizes = (size, 0) if group_runs > 1 else (0, size)
+        group_bytes, segment_bytes = (scale_bytes, 0) if group_runs > 1 else (0, scale_bytes)
     value_bits = weights.bits if weights.table is None else max(int(weights.table.max()).bit_length(), 1)
     has_table, has_offsets = weights.table is not None, weights.offset is not None
-    return Format(weights.bits, value_bits, has_table, weights.segment, has_offsets, *sizes), group_runs
+    form = Format(weights.bits, value_bits, has_table, weights.segment, has_offsets, group_bytes, segment_bytes)
+    return form, group_runs
 
 
 def _kept(values: np.ndarray) -> np.ndarray:

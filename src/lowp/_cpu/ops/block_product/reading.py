@@ -15,8 +15,8 @@ from lowp._cpu.ops.block_product.panels import Format, panel_columns, tile_shape
 from lowp._cpu.sizes import CACHE_LINE
 from lowp._spec.blocks import QUAD, Field, fields
 
-_PREFETCH_VECTORS = 64  # swept on Zen 3 and Zen 5
-SCALE, OFFSET = range(2)  # the terms
+_PREFETCH_VECTORS = 64  # how far ahead; swept on Zen 3 and Zen 5
+SCALE, OFFSET = range(2)  # the numbers of the two float *terms* that a segment can have
 
 
 class DownPanel(Signature):
@@ -69,6 +69,7 @@ class PanelRun:
         return self._isa.look_up_nibbles(self._table, stored) if self._form.has_table else stored
 
     def _field(self, field: Field, strip: int) -> Value:
+        """The bits of each code that one stored word holds, moved to their place in the code."""
         word, down = self.word(field.word, strip), field.shift - field.place
         if field.width == 8:
             return word
@@ -79,6 +80,7 @@ class PanelRun:
         return (moved & ((2**field.width - 1) << field.place) * repeat).view(I8)
 
     def term(self, term: int, segment: int, strip: int) -> Value:
+        """A segment's `SCALE` or `OFFSET` as float32: its group's, its own, or the product of the two."""
         form, lanes, size = self._form, self._isa.lanes, self._form.segment_bytes
         if not size:
             return self._header.term(term, strip)

@@ -17,11 +17,12 @@ from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.llvm.ir import F32, I8, I16, I32, Module, Value, interleave
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.block_product.panels import tile_shape
+from lowp._cpu.ops.stage import VECTORS_AT_ONCE
 from lowp._cpu.program import Task
 from lowp._spec.blocks import LARGEST_X, LEAST_PEAK, RUN
 
 RUNS_AT_ONCE = 4  # they share the shuffles that reduce them, and their divisions
-_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # as float32 bits
 
 
 class RoundedRun(NamedTuple):
@@ -38,10 +39,14 @@ class RoundedRun(NamedTuple):
         return self.codes + RUN
 
     def start(self, segment: int) -> Value:
-        """The weights' lowest code times the sum of these, which is what the stored codes leave out."""
+        """Where a segment's sums start: the sum of its codes, times the lowest weight.
+
+        Weights are stored less that lowest one, so multiplying by them leaves this much out.
+        """
         return self.step + (F32.size + segment * (I32.size + F32.size))
 
     def total(self, segment: int) -> Value:
+        """The sum of a segment's rounded values, as a float. The weights' offset multiplies it."""
         return self.start(segment) + I32.size
 
 
@@ -61,7 +66,7 @@ class RoundingTask(Task):
 
 
 def _reduce_each(runs: Sequence[Sequence[Value]], combine: Callable[[Value, Value], Value]) -> Value:
-    """A lane for each of four lists of vectors."""
+    """Reduces each of four lists of vectors to one value, and gives those as the lanes of one vector."""
     total = reduce(combine, interleave([reduce(combine, vectors) for vectors in runs], span=RUNS_AT_ONCE))
     while total.type.lanes > RUNS_AT_ONCE:
         total = combine(*total.split(total.type.lanes // 2))
@@ -81,8 +86,8 @@ def _round_runs(isa: Isa, source: Value, size: int, targets: list[RoundedRun], s
     inverse = code.value(LARGEST_X, peak.type) / peak.max(LEAST_PEAK)
     codes = [[isa.round_to_integer(vector * inverse[index]) for vector in run] for index, run in enumerate(runs)]
     for index, target in enumerate(targets):
-        for first in range(0, len(codes[index]), 4):
-            narrowed = isa.saturate_to_bytes(codes[index][first : first + 4], code.value(0, I16))
+        for first in range(0, len(codes[index]), VECTORS_AT_ONCE):
+            narrowed = isa.saturate_to_bytes(codes[index][first : first + VECTORS_AT_ONCE], code.value(0, I16))
             (target.codes + first * isa.lanes).store(narrowed)
         target.step.store(step[index])
     vectors = segment // isa.lanes

@@ -1,4 +1,7 @@
-"""The tile, which adds some rows times a panel to their totals; and the unpacker, which spares tiles a shared step."""
+"""The tile, which adds some rows times a panel to their totals, and the unpacker.
+
+Where many tiles read the same weights, the unpacker decodes them once, so that each tile need not.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from lowp._cpu.ops.block_product.rounding import RoundedRun
 from lowp._spec.blocks import QUAD, RUN
 
 _MOST_ROWS_TO_SHIFT_SUMS = 2  # past this, one shift of the codes for all rows costs no more
+_LEAST_LANES_TO_KEEP_WORDS = 16  # a lone row on vectors this wide has registers left for the weights' words
 _SPARE_REGISTERS = 8  # beside the sums and totals; a guess
 _NIBBLE, _HIGH_NIBBLES = 4, 0xF0F0F0F0
 
@@ -40,7 +44,7 @@ def _segment_sums(isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedR
     strips, count, x = range(tile_shape(isa).strips), form.segment // QUAD, [Quads(isa, row.codes) for row in rows]
     sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in rows]
     quads = range(segment * count, (segment + 1) * count)
-    are_nibbles = (form.bits, form.has_table, form.segment) == (_NIBBLE, False, RUN)
+    are_nibbles = form.bits == _NIBBLE and not form.has_table and form.segment == RUN
     if are_nibbles and isa.byte_multiply == "quads" and len(rows) <= _MOST_ROWS_TO_SHIFT_SUMS:
         # High nibbles are multiplied where they lie, so their sums are 16 times too large until one shift.
         quads, high_quads = quads[: count // 2], quads[count // 2 :]
@@ -51,7 +55,7 @@ def _segment_sums(isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedR
         for total in itertools.chain(*sums):
             total.wide >>= _NIBBLE
     for quad in quads:
-        if len(rows) > 1 or isa.lanes < 16:
+        if len(rows) > 1 or isa.lanes < _LEAST_LANES_TO_KEEP_WORDS:
             run.forget()
         _add_quad(sums, x, quad, [run.codes(quad, strip) for strip in strips])
     return sums
@@ -60,7 +64,7 @@ def _segment_sums(isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedR
 def _add_segment(
     isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedRun], segment: int, totals: Value
 ) -> None:
-    """The float steps that docs/blocks.md promises."""
+    """Scales one segment's integer sums and adds them to `totals`, in the float steps that docs/blocks.md promises."""
     sums, strips = _segment_sums(isa, form, run, rows, segment), range(tile_shape(isa).strips)
     scaled = []
     for strip in strips:

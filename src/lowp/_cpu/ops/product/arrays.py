@@ -22,6 +22,7 @@ class Lowered(NamedTuple):
 
 
 def rows_may_be_late(b_shape: tuple[int, ...], is_packed: bool, epilogue: Epilogue) -> bool:
+    """Whether one plan can serve several counts of rows, with each call giving its own."""
     all_rows_alike = not epilogue.row_strides and not any(epilogue.weight_terms.zero_strides)
     return len(b_shape) == 2 and (is_packed or b_shape[1] > 1) and all_rows_alike
 
@@ -52,7 +53,10 @@ def lower(
 def _with_more_columns(
     path: Walk, a: Array, b: Array, epilogue: Epilogue, out: Array
 ) -> tuple[Walk, Array, Array, Epilogue, Array]:
-    """The same product by a vector, whose one column would leave all other lanes idle, as one with many."""
+    """Restates a product by a vector as one with many columns, if it can, since one column fills just one lane.
+
+    A batch of vectors that share A becomes one matrix. Otherwise A and B change places, and the product is transposed.
+    """
     k, depth_stride = b.layout.shape[-2], b.layout.strides[-2]
 
     def with_columns(array: Array, count: int, stride: int, rows: int = 1, row_stride: int = 0) -> Array:

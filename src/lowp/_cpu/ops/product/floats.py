@@ -12,11 +12,13 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.llvm.ir import F32, F64, I16, I32, Module, Operand, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
-from lowp._cpu.ops.epilogue import flip_shift, matrix
+from lowp._cpu.ops.epilogue import SIGN_BIT, flip_shift, matrix
 from lowp._cpu.ops.product.readers import Reader, Reading, ReadRows
 from lowp._cpu.program import Array, Code, Scratch
 
-_SIGN, _INFINITY = -(2**31), 0x7F800000
+_SIGN, _INFINITY = -(2**31), 0x7F800000  # as float32 bits
+_LARGEST_CODE = 255
+_VECTORS_IN_CHUNK = 4  # of floats, which make one vector of bytes
 _ORDINARY_SCALES = (2.0**-64, 2.0**64)  # whose reciprocals and remainders are far from subnormal
 
 
@@ -33,20 +35,21 @@ def _chunks(
     isa: Isa, job: _Floats, row: Value, start: Operand, length: Value, size: int
 ) -> Iterator[tuple[Value, list[Value]]]:
     """A loop over four vectors of a row at a time. The last is filled out with zeros, which every range includes."""
-    code, width, spare = row.code, 4 * isa.lanes, job.ragged_chunk
+    code, width, spare = row.code, _VECTORS_IN_CHUNK * isa.lanes, job.ragged_chunk
     with code.loop(0, length, width) as offset:
         source, ragged = row + (offset + start) * size, length - offset < width
         with code.when(ragged):
             spare.store(code.value(0, I16 * (width * size // 2)))
             job.matrix.copy.runs(Runs(spare, 0), Runs(source, 0), count=1, length=(length - offset) * size)
         source = ragged.select(spare, source)
-        yield offset, [isa.load_floats(source + index * isa.lanes * size, size) for index in range(4)]
+        yield offset, [isa.load_floats(source + index * isa.lanes * size, size) for index in range(_VECTORS_IN_CHUNK)]
 
 
 def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value, Value]:
     """The row's scale, which is NaN unless the row is finite, and its zero point as uint8."""
     code = row.code
-    # As bits, the largest signed is the greatest float, the largest unsigned the least, and NaN beats both.
+    # Floats are compared by their bits. The largest as a signed integer is the greatest float, the largest as an
+    # unsigned one is the most negative, and a NaN wins one or the other.
     greatest, least = code.variable(0, I32 * isa.lanes), code.variable(_SIGN, I32 * isa.lanes)
     with _chunks(isa, job, row, 0, job.k, size) as (_, vectors):
         for vector in vectors:
@@ -54,10 +57,10 @@ def _choose_scale(isa: Isa, job: _Floats, row: Value, size: int) -> tuple[Value,
             least.set(least.intrinsic("umax", vector.view(I32)))
     above_bits, below_bits = greatest.reduce("smax"), least.reduce("umax") & ~_SIGN
     above, below = above_bits.view(F32), below_bits.view(F32)
-    scale = (above + below) / 255
-    scale = (scale == math.inf).select(((above.to(F64) + below.to(F64)) / 255).to(F32), scale)
+    scale = (above + below) / _LARGEST_CODE
+    scale = (scale == math.inf).select(((above.to(F64) + below.to(F64)) / _LARGEST_CODE).to(F32), scale)
     scale = (scale == 0).select(1, scale)
-    zero_point = isa.round_to_integer((below / scale).splat(isa.lanes))[0].clip(0, 255)
+    zero_point = isa.round_to_integer((below / scale).splat(isa.lanes))[0].clip(0, _LARGEST_CODE)
     return (above_bits.max(below_bits) < _INFINITY).select(scale, math.nan), zero_point
 
 
@@ -67,7 +70,7 @@ def _quantize(
     def write(divide: Callable[[Value], Value]) -> None:
         with _chunks(isa, job, row, read.first_k, read.depth, size) as (offset, vectors):
             codes = isa.saturate_to_bytes([isa.round_to_integer(divide(x)) for x in vectors], signed_zero)
-            (target + offset).store(codes ^ 0x80 if isa.a_is_unsigned else codes)
+            (target + offset).store(codes ^ SIGN_BIT if isa.a_is_unsigned else codes)
 
     if not isa.has_fma:
         return write(lambda x: x / scale)
@@ -95,7 +98,7 @@ def float_rows(module: Module, isa: Isa, size: int) -> None:
     def row(index: Value) -> Value:
         return job.matrix.data + read.offset + (read.first_row + index) * job.matrix.row_stride
 
-    # A scale is a long chain of steps, so each is chosen while the row before it is quantized.
+    # Choosing a scale is a long chain of dependent instructions, so it overlaps with quantizing the row before.
     with code.loop(0, read.rows + 1) as ahead:
         with code.when((read.first_k == 0) & (ahead < read.rows)):
             scale, zero_point = _choose_scale(isa, job, row(ahead), size)
@@ -104,7 +107,7 @@ def float_rows(module: Module, isa: Isa, size: int) -> None:
         with code.when(ahead > 0):
             index = ahead - 1
             scale = (job.row_scale + F32.size * index).load(F32)
-            signed_zero = ((job.row_zero + I32.size * index).load(I32) - 128).to(I16)
+            signed_zero = ((job.row_zero + I32.size * index).load(I32) - SIGN_BIT).to(I16)
             _quantize(isa, read, job, row(index), read.target + index * read.target_stride, scale, signed_zero, size)
 
 
@@ -116,7 +119,7 @@ def float_reader(isa: Isa, x: Array, row_stride: int) -> Reader:
         plane = _Floats(
             matrix=matrix(isa, x.start, row_stride, size),
             k=x.layout.shape[-1],
-            ragged_chunk=Scratch(4 * isa.lanes * size),
+            ragged_chunk=Scratch(_VECTORS_IN_CHUNK * isa.lanes * size),
             row_zero=row_zero,
             row_scale=row_scale,
         )

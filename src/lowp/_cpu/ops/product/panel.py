@@ -23,7 +23,7 @@ from lowp._spec.symbols import is_zero
 
 
 class Tiles(Record):
-    """Only the widths that a product has are compiled. The other field is null."""
+    """The functions that multiply a tile of a whole panel, and of a narrow last one. Each is null if not needed."""
 
     whole: Multiply
     narrow: Multiply
@@ -39,8 +39,8 @@ class Tiles(Record):
         )
 
     def multiply(self, micro: Microkernel, strips: Value, **operands: Operand) -> None:
-        chosen = (strips == micro.tile_strips).select(self.whole.pointer, self.narrow.pointer)
-        Multiply.at(chosen)(**operands)
+        function = (strips == micro.tile_strips).select(self.whole.pointer, self.narrow.pointer)
+        Multiply.at(function)(**operands)
 
 
 class PanelWork(Record):
@@ -51,8 +51,8 @@ class PanelWork(Record):
     start: Pointer  # one row of start values, for the block's first zero point
     centred_sums: Pointer  # each column's sum less k times its zero point
     row_starts: Pointer  # a tile's start values, where they differ from row to row
-    sums: Pointer
-    results: Pointer  # that cannot go straight to `out`
+    sums: Pointer  # of an edge tile
+    results: Pointer  # for those that cannot go straight to `out`
 
     @classmethod
     def of(
@@ -73,6 +73,8 @@ class PanelWork(Record):
 
 
 class OnPanel(Signature):
+    """The arguments of every function that works on one panel of B and a block's rows of A."""
+
     work: PanelWork
     worker: Worker
     block: Block
@@ -88,15 +90,17 @@ class FusedTiles(OnPanel, returns=I64):
 
 
 class Seed(OnPanel):
-    """Writes one tile's `row_starts`."""
+    """Writes `row_starts`: the values from which each row of one tile starts its sums."""
 
     row: Integer
     rows: Integer
 
 
 class Panel(OnPanel):
+    """Does the whole panel: its fused tiles, and then its edges."""
+
     other_tiles: FusedTiles  # for a narrow panel; null if they are not worth compiling
-    b_is_small: Integer  # so that it is likely to be in the level 2 cache
+    b_is_small: Integer  # whether B is likely to be in the level 2 cache
 
 
 class PanelCode:
@@ -116,6 +120,7 @@ class PanelCode:
         self.rows_differ = (self.terms.needs_row_sums | self.terms.row_zero.stride) != 0
 
     def start_values(self, seed: Seed, row: Value, rows: Operand) -> Runs:
+        """Where a tile's sums start from: one row for all, unless zero points make the rows differ."""
         with self.code.when(self.rows_differ):
             seed(**self.arguments, row=row, rows=rows)
         start = self.rows_differ.select(self.work.row_starts, self.work.start)
@@ -157,6 +162,7 @@ class PanelCode:
                 place.store(results)
 
     def deliver(self, direct: Value, row: Value, rows: Operand) -> None:
+        """Copies results from scratch to `out`, unless they were stored there directly."""
         with self.code.when(~direct):
             corner, results = self.corner + row * self.out.row_stride, Runs(self.work.results, self.results_stride)
             self.out.scatter(corner, results, rows, self.columns, self.kind.result_bytes)
@@ -216,6 +222,7 @@ def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind, late_bias
 
 
 def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
+    """Writes the panel's `start` and `centred_sums`."""
     work, block, terms, width = panel.work, panel.block, panel.terms, micro.strip_columns
     with function.code.loop(0, panel.strips) as strip:
         offset = strip * width
@@ -227,7 +234,7 @@ def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
 
 
 def _lone_row(function: Panel, panel: PanelCode, micro: RegisterTile) -> None:
-    """A whole panel of a small B. Here the calls, the trips through scratch and prefetching would all show.
+    """One row times a whole panel of a small B, which is too little work to repay calls, scratch or prefetching.
 
     The terms are added last, so that the multiplies need not wait for them. B's zero point must be 0.
     """

@@ -27,8 +27,8 @@ class _WindowSource(Record):
     taps_adjoin: Integer  # whether a window's row is evenly spaced values
     flip: Integer
     padding: Integer  # the value that padded pixels hold
-    late_padding: Pointer  # to an int32 that is added to that
-    padding_shift: Integer  # to this plane's byte of it
+    late_padding: Pointer  # an int32 that each call adds to `padding`
+    padding_shift: Integer  # in bits, down to this plane's byte of the padding
 
 
 class _PixelSpan:
@@ -59,7 +59,7 @@ class _PixelSpan:
         )
 
     def gather(self) -> None:
-        """One run of adjoining taps at a time: a whole row of the window if they do adjoin, or else one tap."""
+        """Copies the windows one *run* at a time: a whole row of the window if its taps adjoin, or else one tap."""
         job, code, read = self._job, self._code, self._read
         across, end_k = job.across, read.first_k + read.depth
         taps = (job.taps_adjoin != 0).select(across.taps, 1)
@@ -70,6 +70,7 @@ class _PixelSpan:
             y = self._top + run // runs_per_row * job.down.dilation
             x = self._left + run % runs_per_row * across.dilation
             count = ((y >= 0) & (y < job.down.length)).select(self.count, 0)
+            # The pixels whose run touches the image, and among them those whose run lies wholly on it.
             seen, seen_end = inside(x + (taps - 1), across.stride, across.length + (taps - 1), count)
             whole, whole_end = inside(x, across.stride, across.length - (taps - 1), count)
             line = job.images.pixel(self._image, y, x) + skipped * job.images.channel_stride
@@ -96,7 +97,7 @@ def patch_rows(module: Module, isa: Isa) -> None:
 
 
 def gathering_cycles(shape: Shape, window: Window) -> int:
-    """Beyond those of copying as many bytes from a matrix."""
+    """How much longer gathering windows takes than copying as many bytes from a matrix."""
     runs = window.size[0] * (1 if window.dilation[1] == 1 else window.size[1])
     return shape.matrices * shape.m * shape.planes * runs * _CYCLES_PER_RUN
 

@@ -12,7 +12,7 @@ from lowp._cpu.program import Machine
 from lowp._cpu.sizes import even_part, parts, round_up, row_stride
 from lowp._spec.symbols import larger, smaller, where
 
-MAX_SLICE_DEPTH = 8192  # its raw sums fit int32, and a panel of it fits a level 2 cache
+MAX_SLICE_DEPTH = 8192  # raw sums of this depth fit int32, and a panel of it fits a level 2 cache
 _REBALANCING_TASKS = 16  # so that a quick thread can relieve a slow one
 _MOST_PACKED_B_BYTES = 2 << 20
 _SHARE_OF_L2_FOR_B_USED_ONCE = 8
@@ -21,11 +21,13 @@ _MOST_VALUES_IN_BLOCK = 1 << 27  # of A: `Dense` finds the ranges of a block's w
 _LEAST_ROWS_PER_THREAD = 8
 _CYCLES_TO_REBALANCE = 400_000  # in less, stealing a task costs more in cache than it gains
 _TALL = 4  # with this many times more rows than columns, two threads get two blocks each
-_WORTHWHILE_BALANCE = 95  # percent
+_WORTHWHILE_BALANCE = 95  # rows are split if that leaves the busiest thread under this percentage of its work
 
-# What a cycle does, beside multiplying
+# How many of each are handled in one cycle.
 _WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
-_PASSES_TO_ARRANGE, _CYCLES_PER_ARRANGED_ROW = 4, 24  # the second is from Zen 3
+
+_PASSES_TO_ARRANGE = 4  # arranging A takes as long as this many copies
+_CYCLES_PER_ARRANGED_ROW = 24  # from Zen 3
 _CYCLES_PER_MATRIX, _CYCLES_PER_STREAMED_ROW = 100, 32
 
 _MOST_STREAMED_ROWS = 4
@@ -38,12 +40,13 @@ class Shape(NamedTuple):
     m: int
     k: int
     n: int
-    packs_b: bool
-    wide: bool
-    planes: int = 1
+    packs_b: bool  # whether tasks pack B themselves, as it was not prepared
+    wide: bool  # whether sums are carried in 64 bits
+    planes: int = 1  # 2 for an int16 A
 
 
 def slice_depth(k: int) -> int:
+    """How much of the depth is summed in 32 bits at a time."""
     return even_part(k, MAX_SLICE_DEPTH, CHUNK_DEPTH) if k > MAX_SLICE_DEPTH else larger(k, 1)
 
 
@@ -52,7 +55,9 @@ def product_cycles(micro: Microkernel, shape: Shape) -> int:
     multiplying = rows * weights // micro.products_per_cycle
     moving = weights // (_WEIGHTS_PACKED if shape.packs_b else _WEIGHTS_READ)
     copying = rows * shape.k // _VALUES_COPIED
-    moving += _PASSES_TO_ARRANGE * copying + rows * _CYCLES_PER_ARRANGED_ROW if micro.arranges_a else copying
+    if micro.arranges_a:
+        copying = _PASSES_TO_ARRANGE * copying + rows * _CYCLES_PER_ARRANGED_ROW
+    moving += copying
     moving += shape.m * shape.n // _RESULTS_STORED
     return shape.matrices * (multiplying + moving + _CYCLES_PER_MATRIX)
 
@@ -72,7 +77,7 @@ def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
 
     # Threads split the rows of A and of the result, or else B, whichever is larger. Each reads all of the other.
     by_rows = (m > most_rows) | (m > n if shape.packs_b else m * (shape.k + n) > shape.k * n)
-    if not shape.packs_b:  # or rows, if B's few panels would leave one idle
+    if not shape.packs_b:  # they also split the rows if B has so few panels that a thread would be left idle
         row_load, column_load = _busiest(m, row_unit, sharing) * n, _busiest(n, micro.tile_columns, sharing) * m
         by_rows |= (m >= _LEAST_ROWS_PER_THREAD * sharing) & (100 * row_load < _WORTHWHILE_BALANCE * column_load)
     row_shares = where((sharing > 1) & (m > _TALL * n), 2 * sharing, sharing)
@@ -81,7 +86,8 @@ def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
 
     most_columns = CYCLES_PER_TASK * micro.products_per_cycle // (larger(rows, _LEAST_ROWS_PER_THREAD) * depth)
     if shape.packs_b:
-        used_once = (row_blocks == 1) & (not shape.wide)  # so each panel may as well be found in the cache
+        # If only one block of rows will read the packed B, it is packed in pieces small enough to stay in the cache.
+        used_once = (row_blocks == 1) & (not shape.wide)
         room = where(used_once, machine.l2_bytes // _SHARE_OF_L2_FOR_B_USED_ONCE, _MOST_PACKED_B_BYTES)
         most_columns = smaller(most_columns, room * micro.strip_columns // micro.strip_bytes(depth))
     if shape.wide:

@@ -14,12 +14,12 @@ from lowp._cpu.isa.base import Isa
 from lowp._cpu.kernels.copy import Matrix, Runs
 from lowp._cpu.llvm.ir import Module
 from lowp._cpu.llvm.records import Integer, Pointer, Record, Signature
-from lowp._cpu.ops.epilogue import flip_shift, matrix
+from lowp._cpu.ops.epilogue import SIGN_BIT, flip_shift, matrix
 from lowp._cpu.program import Array, Code, Scratch
 
 
 class ReadRows(Signature):
-    """It may write up to a vector past the end of each row."""
+    """Copies part of each of some rows of A to `target`. It may write up to a vector past the end of each."""
 
     source: Pointer  # the reader's own record
     offset: Integer  # of the matrix, within its batch
@@ -32,6 +32,8 @@ class ReadRows(Signature):
 
 
 class Reading(NamedTuple):
+    """A reader as a job holds it: its code, and its record for each plane."""
+
     code: Code
     planes: Sequence[Record]
     shift: int  # what it adds to each value
@@ -40,13 +42,13 @@ class Reading(NamedTuple):
 
 
 Reader: TypeAlias = Callable[[int], Reading]
-"""Takes the most rows in a block."""
+"""Gives the `Reading` for blocks of up to so many rows."""
 
 
 def plane_flips(isa: Isa, dtype: np.dtype) -> list[int]:
     """What to XOR each byte of a value with, lowest first, to give it the signedness of A."""
     kinds = [np.dtype(np.uint8)] * (dtype.itemsize - 1) + [np.dtype(f"{dtype.kind}1")]
-    return [flip_shift(kind, isa.a_is_unsigned) & 0x80 for kind in kinds]
+    return [flip_shift(kind, isa.a_is_unsigned) & SIGN_BIT for kind in kinds]
 
 
 class _BytePlane(Record):

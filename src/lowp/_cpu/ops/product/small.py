@@ -8,7 +8,7 @@ from lowp._cpu.layout import Walk
 from lowp._cpu.llvm.ir import I8, I32, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
 from lowp._cpu.ops.blocks import Cut, Grid, Position, split
-from lowp._cpu.ops.epilogue import Block, Epilogue, EpilogueAxis, Terms, flip_shift, matrix
+from lowp._cpu.ops.epilogue import SIGN_BIT, Block, Epilogue, EpilogueAxis, Terms, flip_shift, matrix
 from lowp._cpu.ops.stage import StageCode, StageKind
 from lowp._cpu.program import Array, Code, Dispatch, Late, Machine, Scratch, Task
 
@@ -18,7 +18,7 @@ _PRODUCTS_PER_CYCLE, _VALUES_PER_CYCLE = 8, 4
 
 
 class _Operand(Record):
-    """Each of its values is copied as a *plane*: one vector of bytes, from neighbouring matrices."""
+    """A or B. Each element is copied to a *plane*: a vector with that element of each of some neighbouring matrices."""
 
     data: Pointer
     matrix_stride: Integer
@@ -28,15 +28,16 @@ class _Operand(Record):
     spacing: Integer
     flip: Integer
     planes: Pointer
-    row_stride: Integer  # of the planes, like the next
-    column_stride: Integer
+    row_stride: Integer  # within `planes`
+    column_stride: Integer  # within `planes`
 
     @classmethod
     def of(cls, isa: Isa, start: Late, matrix_stride: int, axes: list[tuple[int, int]], flip: int) -> _Operand:
         """`axes` are the length and stride of its rows and of its columns."""
-        rows_inner = axes[1][0] == 1 or (axes[0][0] > 1 and abs(axes[0][1]) < abs(axes[1][1]))
+        (rows, row_stride), (columns, column_stride) = axes
+        rows_inner = columns == 1 or (rows > 1 and abs(row_stride) < abs(column_stride))
         (runs, run_stride), (length, spacing) = axes[::-1] if rows_inner else axes
-        strides = isa.vector_bytes * length, isa.vector_bytes
+        between_runs = isa.vector_bytes * length
         joined = run_stride == length * spacing
         return cls(
             data=start,
@@ -45,10 +46,10 @@ class _Operand(Record):
             run_stride=run_stride,
             run_length=runs * length if joined else length,
             spacing=spacing,
-            flip=flip & 0x80,
+            flip=flip & SIGN_BIT,
             planes=Scratch(isa.vector_bytes * runs * length),
-            row_stride=strides[rows_inner],
-            column_stride=strides[not rows_inner],
+            row_stride=isa.vector_bytes if rows_inner else between_runs,
+            column_stride=between_runs if rows_inner else isa.vector_bytes,
         )
 
     def gather(self, isa: Isa, copy: Copy, offset: Value, first: Value, count: Value) -> None:
@@ -118,9 +119,10 @@ def suits(path: Walk, a: Array, k: int, n: int, epilogue: Epilogue) -> bool:
 
 def lower(isa: Isa, machine: Machine, path: Walk, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Dispatch:
     (inner, *outer), m, (k, n) = path.axes, path.m, b.layout.shape[-2:]
-    each = m * k * n // _PRODUCTS_PER_CYCLE + (m + n) * k // _VALUES_PER_CYCLE + 2 * m * n
+    matrix_cycles = m * k * n // _PRODUCTS_PER_CYCLE + (m + n) * k // _VALUES_PER_CYCLE + 2 * m * n
     batches = path.matrices // inner["length"]
-    blocks = split(path.matrices * each, machine.threads, batches, Cut(inner["length"], unit=isa.vector_bytes))
+    cycles = path.matrices * matrix_cycles
+    blocks = split(cycles, machine.threads, batches, Cut(inner["length"], unit=isa.vector_bytes))
     a_axes, a_shift = [(m, path.row_strides["a"]), (k, a.layout.column_stride)], flip_shift(a.layout.dtype, True)
     b_axes = [(k, b.layout.strides[-2]), (n, b.layout.column_stride)]
     job = SmallProducts(

@@ -12,9 +12,13 @@ from functools import reduce
 from lowp._cpu.isa.base import Isa, quads
 from lowp._cpu.llvm.ir import I8, I32, Module, Operand, Value, interleave
 from lowp._cpu.llvm.records import Integer, Pointer, Signature
+from lowp._cpu.ops.epilogue import SIGN_BIT
 
 LINES_AT_ONCE = 8  # more would evict each other from an 8-way cache when N is a power of two
-_PREFETCH_LAG = 256  # bytes, so that the next lines replace ones already read, if they share cache sets
+# Prefetches trail the reads by this many bytes, so that if lines share cache sets, they evict only what has been read.
+_PREFETCH_LAG = 256
+_QUAD = 4  # the bytes that a dot instruction sums into one lane
+_COLUMNS_AT_ONCE = 4
 
 
 class Stream(Signature):
@@ -27,12 +31,12 @@ class Stream(Signature):
     rows: Integer
     depth: Integer
     columns: Integer
-    sums_columns: Integer
+    sums_columns: Integer  # 1 if B's column sums are wanted, or else 0
 
 
 def _load_b(isa: Isa, pointer: Value, flips: bool) -> Value:
     vector = pointer.load(I8 * isa.vector_bytes)
-    return vector ^ 0x80 if flips else vector
+    return vector ^ SIGN_BIT if flips else vector
 
 
 def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
@@ -47,13 +51,13 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
     width, vector, last = isa.vector_bytes, I32 * isa.lanes, columns - isa.vector_bytes
     needs_column_sums, all_rows = function.sums_columns != 0, rows + function.sums_columns
     with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
-        (sums + row * sums_stride + 4 * column).store(code.value(0, I32 * width))
+        (sums + row * sums_stride + I32.size * column).store(code.value(0, I32 * width))
 
     def accumulate(
         row: Value, column: Value, groups: list[list[Value]], add: Callable[[Value, int, Value], Value]
     ) -> None:
-        for part in range(4):
-            slot = sums + row * sums_stride + 4 * (column + part * isa.lanes)
+        for part in range(width // isa.lanes):
+            slot = sums + row * sums_stride + I32.size * (column + part * isa.lanes)
             total = slot.load(vector)
             for index, weights in enumerate(groups):
                 total = add(total, index, weights[part])
@@ -63,10 +67,10 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
         with code.loop(0, columns, width) as column:
             corner = b + k * b_stride + column.min(last)
             loaded = [load(line, corner + line * b_stride) for line in range(LINES_AT_ONCE)]
-            groups = [quads(loaded[first : first + 4]) for first in range(0, LINES_AT_ONCE, 4)]
+            groups = [quads(loaded[first : first + _QUAD]) for first in range(0, LINES_AT_ONCE, _QUAD)]
             with code.loop(0, rows) as row:
                 values = a + row * a_stride + k
-                activations = [(values + 4 * index).load(I32).splat(isa.lanes).view(I8) for index in range(len(groups))]
+                activations = [(values + _QUAD * i).load(I32).splat(isa.lanes).view(I8) for i in range(len(groups))]
                 accumulate(row, column, groups, lambda total, i, weights: isa.dot_quads(total, activations[i], weights))
             with code.when(needs_column_sums):
                 accumulate(rows, column, groups, lambda total, _, weights: isa.sum_quads(total, weights))
@@ -85,9 +89,12 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
     with code.when(whole < depth):
         add_lines(whole, line_or_zeros)
 
+    # `quads` left the columns in the instruction set's own order. This also moves a ragged last vector into place.
     with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
         line = sums + row * sums_stride
-        (line + 4 * column.min(last)).store((line + 4 * column).load(I32 * width).shuffle(isa.natural_order()))
+        (line + I32.size * column.min(last)).store(
+            (line + I32.size * column).load(I32 * width).shuffle(isa.natural_order())
+        )
     return function
 
 
@@ -102,13 +109,14 @@ def along_columns(module: Module, isa: Isa, flips: bool) -> Stream:
     unseen = (code.constant(I8, range(width)) >= (-depth & width - 1).to(I8)).to(I8)
 
     def add_columns(column: Value, row: Operand, sums_columns: bool) -> None:
-        weights = [b + (column + index).min(columns - 1) * b_stride for index in range(4)]
-        products, totals = ([code.variable(0, I32 * isa.lanes) for _ in weights] for _ in range(2))
+        weights = [b + (column + index).min(columns - 1) * b_stride for index in range(_COLUMNS_AT_ONCE)]
+        products = [code.variable(0, I32 * isa.lanes) for _ in weights]
+        totals = [code.variable(0, I32 * isa.lanes) for _ in weights]
 
         def accumulate(k: Value, mask: Operand) -> None:
             values = (a + row * a_stride + k).load(I8 * width)
             for product, total, pointer in zip(products, totals, weights, strict=True):
-                (pointer + k + 4 * b_stride).prefetch()
+                (pointer + k + _COLUMNS_AT_ONCE * b_stride).prefetch()
                 vector = _load_b(isa, pointer + k, flips) & mask
                 product.set(isa.dot_quads(product, values, vector))
                 if sums_columns:
@@ -117,12 +125,12 @@ def along_columns(module: Module, isa: Isa, flips: bool) -> Stream:
         with code.loop(0, last, width) as k:
             accumulate(k, -1)
         accumulate(last, unseen)
-        (sums + row * sums_stride + 4 * column).store(_sum_each(products))
+        (sums + row * sums_stride + I32.size * column).store(_sum_each(products))
         if sums_columns:
-            (sums + rows * sums_stride + 4 * column).store(_sum_each(totals))
+            (sums + rows * sums_stride + I32.size * column).store(_sum_each(totals))
 
-    with code.loop(0, columns, 4) as column:
-        with code.when(function.sums_columns != 0):
+    with code.loop(0, columns, _COLUMNS_AT_ONCE) as column:
+        with code.when(function.sums_columns != 0):  # the first row takes the column sums too
             add_columns(column, 0, sums_columns=True)
         with code.loop(function.sums_columns, rows) as row:
             add_columns(column, row, sums_columns=False)
@@ -130,8 +138,8 @@ def along_columns(module: Module, isa: Isa, flips: bool) -> Stream:
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:
-    """The sums of four vectors' lanes."""
-    total = reduce(Value.__add__, interleave(vectors, span=4))
-    while total.type.lanes > 4:
+    """A vector of four lanes, each of which is the sum of one of `vectors`."""
+    total = reduce(Value.__add__, interleave(vectors, span=_COLUMNS_AT_ONCE))
+    while total.type.lanes > _COLUMNS_AT_ONCE:
         total = total[: total.type.lanes // 2] + total[total.type.lanes // 2 :]
     return total

@@ -1,1 +1,4 @@
-"""A *row kernel*: any elementwise expression, with reductions along one axis, as one dispatch."""
+"""Row kernels: elementwise maps and reductions of a graph, fused into one loop over a batch of matrices.
+
+An `Expression` says what to compute, `driver` generates its code, and `lower` makes its dispatch.
+"""

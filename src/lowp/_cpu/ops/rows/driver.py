@@ -1,4 +1,8 @@
-"""The generator of row kernels."""
+"""The generator of row kernels.
+
+A kernel makes one or more passes along each row, or down each column, as `Passes` orders them. Nodes that *stream* are
+computed inside a pass, a vector at a time. The others are computed between passes, and *held* in registers.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ def _repeated(vector: Value, lanes: int) -> Value:
 
 
 class KernelCode:
-    """A value that is the same in all columns is held in every lane of one vector."""
+    """Writes one task's code. A value that is the same in all columns is held in every lane of one vector."""
 
     def __init__(self, task: RowsTask, at: Position, isa: Isa, expression: Expression, polls: bool) -> None:
         self.code, self.isa, self.expression, job = task.code, isa, expression, task.job
@@ -71,6 +75,7 @@ class KernelCode:
         count = len(expression.operands)
 
         def word(axis: Operand, index: int) -> Value:
+            """An axis's length at index 0, and then each operand's stride along it."""
             return (job.axes + WORD * ((count + 1) * axis + index)).load(I64)
 
         def start(index: int) -> Value:
@@ -122,7 +127,7 @@ class KernelCode:
     # Values
 
     def _value(self, index: int, known: dict[int, Value], row: Value, columns: Columns) -> Value:
-        """Of a node that has been computed, or is in memory."""
+        """The value of a node that has been computed, or is in memory. `known` has those of this step of the pass."""
         if index in known or index in self.held:
             return _repeated(known[index] if index in known else self.held[index], columns.lanes)
         primitive, dtype, _, slot = self.nodes[index]
@@ -155,6 +160,7 @@ class KernelCode:
                 self.held[index] = self._compute(index, {}, row, columns)
 
     def _before_pass(self, turn: int, row: Value, columns: Columns) -> None:
+        """Computes the held nodes that the passes so far have made ready, and stores those that are results."""
         passes = self.passes
         due = [i for i in range(len(self.nodes)) if passes.turn[i] == turn and not passes.streams[i]]
         self._hold([index for index in due if passes.varies[index]], row, columns)
@@ -163,6 +169,7 @@ class KernelCode:
                 self._store(operand, self._value(index, {}, row, columns), row, columns)
 
     def _reductions(self, turn: int) -> list[int]:
+        """The nodes that this pass reduces. Their results are ready for the next."""
         reducing = (index for index, node in enumerate(self.nodes) if node.primitive in REDUCTIONS)
         return [index for index in reducing if self.passes.turn[index] == turn + 1]
 
@@ -199,12 +206,14 @@ class KernelCode:
             running.set(self._combine(index, part, running.get()))
 
     def _folded(self, index: int, running: Value, lanes: int) -> Value:
+        """Combines the two halves of `running` until only `lanes` are left."""
         while running.type.lanes > lanes:
             lower, upper = running.split(running.type.lanes // 2)
             running = self._combine(index, upper, lower)
         return running
 
     def _finish(self, index: int, result: Value) -> None:
+        """Holds a reduction's result. Adding 0.0 turns -0.0 into 0.0, so that no order of comparing can change it."""
         has_negative_zero = result.type.kind == "f" and self.nodes[index].primitive != "sum"
         self.held[index] = result + 0.0 if has_negative_zero else result
 
@@ -220,6 +229,7 @@ class KernelCode:
             yield Columns(self.isa, column, LANES, (end - column).min(LANES))
 
     def _pass_along(self, turn: int, row: Value) -> None:
+        """A pass along one row. A sum of floats keeps exactly `LANES` running results; others may keep more."""
         code, reductions = self.code, self._reductions(turn)
         narrow = {index: code.variable(self._neutral(index, LANES)) for index in reductions}
         in_any_order = (index for index in reductions if self.nodes[index][:2] != ("sum", "float32"))
@@ -236,6 +246,7 @@ class KernelCode:
             self._finish(index, _repeated(self._folded(index, running.get(), 1), self.isa.lanes))
 
     def _pass_down(self, turn: int, columns: Columns) -> None:
+        """A pass down some columns. A sum of floats keeps `LANES` running rows, so its order is that along a row."""
         code, vector = self.code, F32 * columns.lanes
         running = {index: code.variable(self._neutral(index, columns.lanes)) for index in self._reductions(turn)}
         by_lane = {index: self.scratch[index] for index in running if index in self.scratch}

@@ -51,19 +51,24 @@ class Passes:
 
     def __init__(self, expression: Expression) -> None:
         nodes, operands = expression.nodes, expression.operands
+        # For each operand, whether a pass moves through it.
         self.moving = [access.moves_by_row if expression.across else access.next_column != SAME for access in operands]
+        # For each node:
         self.streams: list[bool] = []
-        self.varies: list[bool] = []  # within a matrix
+        self.varies: list[bool] = []  # whether it differs from place to place within a matrix
         self.turn: list[int] = []  # the pass in which, or before which, it is computed
         for primitive, _, inputs, slot in nodes:
-            is_load, reduces = primitive == "load", primitive in REDUCTIONS
-            self.streams.append(self.moving[slot] if is_load else not reduces and any(self.streams[i] for i in inputs))
-            self.varies.append(operands[slot] != (False, SAME) if is_load else any(self.varies[i] for i in inputs))
-            self.varies[-1] |= reduces
+            reduces = primitive in REDUCTIONS
+            if primitive == "load":
+                self.streams.append(self.moving[slot])
+                self.varies.append(operands[slot] != Access(moves_by_row=False, next_column=SAME))
+            else:
+                self.streams.append(not reduces and any(self.streams[index] for index in inputs))
+                self.varies.append(reduces or any(self.varies[index] for index in inputs))
             self.turn.append(max((self.turn[index] for index in inputs), default=0) + reduces)
         self.count = max(self.turn) + 1
 
-        # The later a streaming node is computed, the less has to be kept.
+        # A streaming node that a later pass needs too is *kept* in scratch. To keep few, each waits for its first use.
         uses: list[list[int]] = [[] for _ in nodes]
         for index, node in reversed(list(enumerate(nodes))):
             if self.streams[index] and uses[index]:

@@ -35,7 +35,8 @@ class RowKernel:
         self._lane_sums = len(driver.lane_sums(expression))
         strided = sum(access.next_column == STRIDED for access in expression.operands)
         self._elements_at_once = 2 * isa.lanes
-        self._cycles = sum(passes.streams) + len(expression.operands) + strided * self._elements_at_once  # for those
+        # The cycles that `_elements_at_once` take. A strided operand takes one for each element.
+        self._cycles = sum(passes.streams) + len(expression.operands) + strided * self._elements_at_once
 
     def lower(
         self, constants: Late, machine: Machine, starts: Sequence[Late], axes: Sequence[Sequence[int]]
@@ -54,7 +55,12 @@ class RowKernel:
         blocks = split(
             cycles, machine.threads, matrices, rows, columns, by_columns=self._across, least_tasks=_LEAST_SHARED_TASKS
         )
-        uncut_elements = m * self._width if self._across else n if self._reduces else 0
+        if self._across:
+            uncut_elements = m * self._width
+        elif self._reduces:
+            uncut_elements = n
+        else:
+            uncut_elements = 0
         code = self._codes[is_long(uncut_elements * self._cycles // self._elements_at_once)]
         grid = Grid(
             m=larger(m, 1),  # a reduction of no rows still has results
@@ -82,7 +88,10 @@ class RowKernel:
     def within(
         self, layer: Dispatch, constants: Late, starts: Sequence[Late], axes: Sequence[Sequence[int]]
     ) -> Dispatch | None:
-        """`layer`, then this on each of its blocks, if those tile the matrix whose columns and rows are `axes`."""
+        """One dispatch whose tasks each do a block of `layer`, and then run this kernel on that block.
+
+        None unless the layer's blocks tile the matrix whose columns and rows are `axes`.
+        """
         (n, *column_strides), (m, *row_strides) = axes
         if layer.blocks is None or not equal(layer.blocks.n, n):
             return None

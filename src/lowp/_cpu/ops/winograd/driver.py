@@ -18,9 +18,9 @@ from lowp._cpu.ops.windows import Images, Slide
 from lowp._cpu.ops.winograd import transforms
 from lowp._cpu.ops.winograd.transforms import OUTPUT_SIDE, POSITIONS, SIDE
 from lowp._cpu.program import Task, Worker
-from lowp._cpu.sizes import CACHE_LINE
+from lowp._cpu.sizes import CACHE_LINE, parts
 
-_TABLE_WIDTH = 8  # entries for each of a patch's lines
+_TABLE_WIDTH = 8  # entries for each of a patch's lines: its six pixels, rounded up to a vector
 TABLE_ENTRIES = SIDE * _TABLE_WIDTH
 _PREFETCHES_PER_STEP = 2
 
@@ -38,17 +38,18 @@ class Patches(Record):
     channels: Integer
     slices: Integer
     slice_channels: Integer
-    zeros: Pointer  # one for each channel
-    flip: Integer  # two int16 lanes that make a byte unsigned, like the next
-    padding: Integer  # and that turn a zero into the zero point
-    pixel_table: Pointer
-    pattern_table: Pointer
+    zeros: Pointer  # a pixel of them, which is read in place of any that is outside the image
+    # Each widened pixel is XORed with one of these two patterns. Each is an int16 written twice, to fill 32 bits.
+    flip: Integer  # for a pixel inside the image: it makes the bytes unsigned
+    padding: Integer  # for a pixel outside: it turns the zeros into the zero point
+    pixel_table: Pointer  # the address of each of a patch's pixels
+    pattern_table: Pointer  # and its pattern
     inputs: Pointer
     inputs_stride: Integer  # from patch to patch
     position_stride: Integer
 
     def corner(self, patch: Value) -> tuple[Value, Value, Value]:
-        """Its image, and its first output's line and pixel."""
+        """The number of a patch's image, and the line and pixel of its first output."""
         line = patch // self.patches_across
         return (
             line // self.patches_down,
@@ -121,6 +122,7 @@ def _fill_tables(job: Patches, patch: Value) -> None:
 
 
 def _transform_patch(isa: Isa, job: Patches, target: Value) -> None:
+    """Writes the transformed inputs of the patch that the tables describe."""
     code, width = target.code, channels_at_once(isa)
     with code.loop(0, job.slices) as part:
         first = part * job.slice_channels
@@ -165,6 +167,7 @@ def winograd_driver(module: Module, micro: RegisterTile) -> None:
 
 
 def tile_heights(micro: RegisterTile, strips: int) -> range:
+    """Only every second height is compiled, so a block's last tile may be one row taller than what is left."""
     return range(micro.height(strips), 0, -2)
 
 
@@ -180,7 +183,7 @@ def winograd_multiply(module: Module, micro: RegisterTile, strips: int) -> None:
         ahead = code.variable((position + 1 < positions).select(panel + job.weights_stride, function.next_panel))
 
         def prefetch() -> None:
-            for line in range(min(_PREFETCHES_PER_STEP, -(-step_bytes // CACHE_LINE))):
+            for line in range(min(_PREFETCHES_PER_STEP, parts(step_bytes, CACHE_LINE))):
                 (ahead + CACHE_LINE * line).prefetch(level=2)
             ahead.set(ahead + prefetch_stride)
 
@@ -194,12 +197,13 @@ def winograd_multiply(module: Module, micro: RegisterTile, strips: int) -> None:
                 rows = micro.accumulate(zeros, offsets, a.__add__, panel, job.depth, strips, prefetch)
                 for index, sums in enumerate(rows):
                     target = job.sums + (row + index) * job.sums_stride + position * row_bytes
-                    for vector, values in enumerate(sums):
-                        (target + vector * isa.vector_bytes).store(values)
+                    for number, values in enumerate(sums):
+                        (target + number * isa.vector_bytes).store(values)
                 row.set(row + height)
 
 
 def winograd_output(module: Module, isa: Isa, kind: StageKind, wide: bool, vectors: int) -> None:
+    """Turns each patch's sums back into 4 x 4 pixels, adds up its slices, and stores the results."""
     function = WinogradOutput.define(module)
     code, job, patches, vector = function.code, function.job, function.job.patches, I32 * isa.lanes
     row_bytes, epilogue = vectors * vector.size, ColumnwiseCode(isa, kind, wide, job.epilogue, vectors)
@@ -208,6 +212,8 @@ def winograd_output(module: Module, isa: Isa, kind: StageKind, wide: bool, vecto
         (starts + number * vector.size).store(values)
 
     def transform(sums: Value, outputs: Value, earlier: Value, earlier_stride: int) -> None:
+        """Adds one slice's share to `earlier`, which is the start values or else the slices before it."""
+
         def column(index: int) -> list[Value]:
             return [(sums + (line * SIDE + index) * row_bytes).load(vector) for line in range(SIDE)]
 

@@ -11,7 +11,7 @@ from lowp._cpu.llvm.ir import I16, I32
 from lowp._cpu.llvm.records import WORD
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK, Axis, Blocks, Cut, Held, sharing_of_two, split
 from lowp._cpu.ops.columnwise import PackedColumnwise
-from lowp._cpu.ops.epilogue import matrix
+from lowp._cpu.ops.epilogue import SIGN_BIT, matrix
 from lowp._cpu.ops.product.plan import MAX_SLICE_DEPTH
 from lowp._cpu.ops.product.weights import PackedWeights
 from lowp._cpu.ops.windows import Images, Slide
@@ -24,12 +24,17 @@ from lowp._spec.window import Window
 
 MOST_PACKED_BYTES = 32 << 20
 _MOST_SLICES = 8
+_LARGEST_INPUT = 255  # inputs are made unsigned bytes
+_IN_BOTH_HALVES = 0x10001  # multiplying an int16 by this fills 32 bits with two of it
 # Tuned on Zen 5.
+_PANELS_THAT_BALANCE = 4  # for each thread; more than this are shared well enough even if they do not divide evenly
 _BLOCK_SHARE_OF_L2, _LEAST_BLOCK_PATCHES, _MOST_BLOCK_PATCHES, _PATCH_UNIT = 2, 12, 30, 2
 _CYCLES_PER_INPUT_VECTOR, _CYCLES_PER_OUTPUT_VECTOR, _CYCLES_PER_PATCH = 130, 160, 150
 
 
 class WinogradForm(NamedTuple):
+    """Filters as this operator holds them: `channels` in and `n` out, with the channels cut into `slices`."""
+
     micro: RegisterTile
     channels: int
     n: int
@@ -41,7 +46,7 @@ class WinogradForm(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """A slice's, in bytes."""
+        """The bytes that one slice's channels take as int16, in whole steps."""
         return round_up(I16.size * self.slice_channels, self.micro.depth_step)
 
     @property
@@ -86,13 +91,14 @@ def suits(window: Window, groups: int) -> bool:
 
 def prove(form: WinogradForm, centred: np.ndarray, padding: int) -> WinogradForm | None:
     """`form` with the fewest slices whose sums fit, for inputs from 0 to 255 and `padding`; None if there is none."""
-    low, high = min(padding, 0), max(padding, 255)
+    low, high = min(padding, 0), max(padding, _LARGEST_INPUT)
     if max(-low, high) * transforms.INPUT_GROWTH > INT16[1]:
         return None
     taps = centred.reshape(form.n, -1, form.channels)
     positive, total = (x.sum(axis=1, dtype=np.int32) for x in (np.maximum(taps, 0), taps))
     for slices in range(1, _MOST_SLICES + 1):
-        if not (form := form._replace(slices=slices)).is_possible:
+        form = form._replace(slices=slices)
+        if not form.is_possible:
             return None
         firsts = range(0, form.channels, form.slice_channels)
         above, below = (np.add.reduceat(x, firsts, axis=1, dtype=np.int64) for x in (positive, total - positive))
@@ -110,7 +116,9 @@ def _plan(form: WinogradForm, machine: Machine, out_shape: tuple[int, ...], byte
     most = min(max(cached, _LEAST_BLOCK_PATCHES), _MOST_BLOCK_PATCHES)
     # Every block reads all of its columns' weights, so threads split the columns rather than make blocks small.
     panels = parts(form.n, micro.tile_columns)
-    by_columns = (patches < sharing * _LEAST_BLOCK_PATCHES * 2) & ((panels % sharing == 0) | (panels > 4 * sharing))
+    has_few_patches = patches < sharing * _LEAST_BLOCK_PATCHES * 2
+    panels_balance = (panels % sharing == 0) | (panels > _PANELS_THAT_BALANCE * sharing)
+    by_columns = has_few_patches & panels_balance
     column_products = even_part(patches, most, _PATCH_UNIT) * POSITIONS * form.channels
     most_columns = CYCLES_PER_TASK * micro.products_per_cycle // column_products
     cuts = Cut(patches, most, _PATCH_UNIT, _LEAST_BLOCK_PATCHES), Cut(form.n, most_columns, micro.tile_columns)
@@ -119,7 +127,7 @@ def _plan(form: WinogradForm, machine: Machine, out_shape: tuple[int, ...], byte
 
 
 def _odd_lines(nbytes: int) -> int:
-    """A stride that spreads rows over all cache sets."""
+    """Rounds up to an odd number of cache lines, a stride that spreads rows over all cache sets."""
     return (parts(nbytes, CACHE_LINE) | 1) * CACHE_LINE
 
 
@@ -135,13 +143,10 @@ def lower(
 ) -> Dispatch:
     """`x` is bytes with adjoining channels. They are made unsigned, and `padding` is the zero point after that."""
     micro, isa, kind, (_, height, width, _) = form.micro, form.micro.isa, epilogue.stage.kind, out.layout.shape
-    position_stride, widest = (
-        round_up(form.depth, isa.vector_bytes),
-        min(round_up(form.n, micro.strip_columns), micro.tile_columns),
-    )
-    inputs_stride, sums_stride = (
-        _odd_lines(form.slices * POSITIONS * size) for size in (position_stride, I32.size * widest)
-    )
+    position_stride = round_up(form.depth, isa.vector_bytes)
+    widest = min(round_up(form.n, micro.strip_columns), micro.tile_columns)  # of the panels, in columns
+    inputs_stride = _odd_lines(form.slices * POSITIONS * position_stride)
+    sums_stride = _odd_lines(form.slices * POSITIONS * I32.size * widest)
     blocks = _plan(form, machine, out.layout.shape, inputs_stride + sums_stride)
     rows = blocks.rows + 1  # a tile may be one taller than what is left
     patches = driver.Patches(
@@ -154,8 +159,8 @@ def lower(
         slices=form.slices,
         slice_channels=form.slice_channels,
         zeros=Constant(np.zeros(form.channels, np.uint8)),
-        flip=0x800080 * (x.layout.dtype.kind == "i"),
-        padding=(padding & 0xFFFF) * 0x10001,
+        flip=SIGN_BIT * _IN_BOTH_HALVES if x.layout.dtype.kind == "i" else 0,
+        padding=(padding & 0xFFFF) * _IN_BOTH_HALVES,
         pixel_table=Scratch(WORD * driver.TABLE_ENTRIES),
         pattern_table=Scratch(I32.size * driver.TABLE_ENTRIES),
         inputs=Scratch(rows * inputs_stride),

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-SIDE, OUTPUT_SIDE = 6, 4
+SIDE = 6  # of a patch's inputs
+OUTPUT_SIDE = 4
 POSITIONS = SIDE * SIDE
-INPUT_GROWTH, WEIGHT_GROWTH = 100, 144
-INVERSE_OF_9, SPARE_BITS = 0x38E38E39, 6  # 576 is 9 << 6
+# The most that a transform both ways can multiply a magnitude by.
+INPUT_GROWTH = 100
+WEIGHT_GROWTH = 144
+# Sums come out 576 times too large, which is 9 << 6.
+INVERSE_OF_9 = 0x38E38E39  # modulo 2**32
+SPARE_BITS = 6
 LIMITS = -(2**25), 2**25 - 1  # of a slice's sums
 
 
