@@ -42,7 +42,9 @@ class PreparedBlocks:
         def program(_: np.ndarray | None) -> Program:
             matrices = as_rows(Layout.of(x), result)
             assert matrices is not None
-            rows, source, target = matrices[0], Array.argument(matrices[1]), Array.argument(matrices[2])
+            rows = matrices[0]
+            source = Array.argument(matrices[1])
+            target = Array.argument(matrices[2])
             return Program(
                 target.start, [source.start], lower(self.panels, this_machine(team), source, target, rows), rows
             )

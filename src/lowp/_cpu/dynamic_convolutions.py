@@ -31,7 +31,8 @@ class DynamicConvolution(IntegerProduct):
         self, machine: Machine, x: Array, zero_point: Array, factor: Array | None = None, *, out: Array
     ) -> list[Dispatch]:
         """Convolves NHWC images. The pixels of `out` must be evenly spaced."""
-        window, (_, height, width, channels) = self._window, x.layout.shape
+        window = self._window
+        _, height, width, channels = x.layout.shape
         if not out.layout.nbytes or (window.size == window.stride == (1, 1) and not window.pads(height, width)):
             return self.lower(machine, x, None, zero_point, factor, out=out)
         assert self._fixed_epilogue is not None

@@ -27,7 +27,9 @@ from lowp._cpu.program import Code
 from lowp._cpu.sizes import CACHE_LINE, round_up
 
 MOST_FILES = 64
-_SEAL_BYTES, _SIZE_BYTES, _PAGE = hashlib.sha256().digest_size, 8, 4096
+_SEAL_BYTES = hashlib.sha256().digest_size
+_SIZE_BYTES = 8
+_PAGE = 4096
 _LEAST_MAPPED_BYTES = 1 << 20  # a mapping holds a file descriptor
 _CHUNK_BYTES = 1 << 17
 
@@ -60,7 +62,9 @@ class Journal:
 
     def read(self) -> list[Any]:
         """The records, oldest first."""
-        records, sources, chain = [], list(self._sources), self._chain
+        records = []
+        sources = list(self._sources)
+        chain = self._chain
         while self._key and chain.files < MOST_FILES:
             try:
                 seal, pickled, arrays = self._read_file(chain)
@@ -103,7 +107,9 @@ class Journal:
     def _read_file(self, chain: _Chain) -> tuple[bytes, bytes, np.ndarray]:
         assert self._key
         with disk.opened(self._key, f".{chain.files}.plan") as file:
-            file_bytes, seal, size = os.fstat(file.fileno()).st_size, file.read(_SEAL_BYTES), file.read(_SIZE_BYTES)
+            file_bytes = os.fstat(file.fileno()).st_size
+            seal = file.read(_SEAL_BYTES)
+            size = file.read(_SIZE_BYTES)
             start = round_up(_SEAL_BYTES + _SIZE_BYTES + int.from_bytes(size, "little"), _PAGE)
             if start > file_bytes or file_bytes % _PAGE:
                 raise ValueError("the file was cut short")
@@ -143,7 +149,9 @@ class _PlanPickler(pickle.Pickler):
 
     def __init__(self, file: BinaryIO, known: Sequence[_Region], source: int) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._known, self._addresses, self._source = known, [region.address for region in known], source
+        self._known = known
+        self._addresses = [region.address for region in known]
+        self._source = source
         self.regions: list[_Region] = []
         self.nbytes = 0
 

@@ -47,7 +47,9 @@ class Layout(NamedTuple):
 
     def with_axis(self, position: int) -> Layout:
         """The same, with a new axis of length 1 that has `position` axes after it."""
-        shape, strides, split = self.shape, self.strides, len(self.shape) - position
+        shape = self.shape
+        strides = self.strides
+        split = len(self.shape) - position
         return Layout((*shape[:split], 1, *shape[split:]), (*strides[:split], 0, *strides[split:]), self.dtype)
 
     @property

@@ -52,7 +52,9 @@ def overflow_message(problem: Problem) -> str | None:
 
 def constant_epilogue(problem: Problem, terms: WeightTerms) -> Epilogue:
     """The epilogue whose values are all kept by its program."""
-    stage, (zero_point, low, high), row_scale = packed_stage(problem.output), problem.a_zero_point, problem.row_scale
+    stage = packed_stage(problem.output)
+    zero_point, low, high = problem.a_zero_point
+    row_scale = problem.row_scale
     return Epilogue(
         kind=stage.kind,
         stage=Constant(stage.parcel),

@@ -47,11 +47,15 @@ def requantize(
     problem: Problem, out: np.ndarray | None, raw: np.ndarray, rows: np.ndarray | None, columns: np.ndarray | None
 ) -> np.ndarray:
     """The sums of `rows` and `columns` are int64, shaped (..., M, 1) and (..., 1, N)."""
-    isa, stage, weights, raw = kernels.choose(None).isa, problem.output, problem.weights, native(raw)
+    isa = kernels.choose(None).isa
+    stage = problem.output
+    weights = problem.weights
+    raw = native(raw)
     if Layout.of(raw).column_stride != raw.itemsize:
         raw = np.ascontiguousarray(raw)
     uncorrected = problem.a_zero_point.is_zero and weights.zero_point.is_zero and not weights.bias
-    (low, high), (lowest, highest) = limits(raw.dtype), stage._sum_limits
+    low, high = limits(raw.dtype)
+    lowest, highest = stage._sum_limits
     is_safe = uncorrected and lowest <= low and high <= highest
     epilogue = constant_epilogue(problem, WeightTerms(weights, problem.sizes.n, 0))
     epilogue = epilogue._replace(wide=not (is_safe and raw.dtype == np.int32))

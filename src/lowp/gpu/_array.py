@@ -25,7 +25,9 @@ class DeviceArray:
     """
 
     def __init__(self, buffer: DeviceBuffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._buffer, self._shape, self._dtype = buffer, shape, dtype
+        self._buffer = buffer
+        self._shape = shape
+        self._dtype = dtype
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -65,7 +65,9 @@ def matmul(
     For int8 and uint8 it takes the zero points, `bias` and `output` of `lowp.matmul`, and gives the same bits.
     The result is a `DeviceArray` if `a`, `b` or `c` is on the GPU, and otherwise a NumPy array.
     """
-    a, b, c = as_operand("a", a), as_operand("b", b), None if c is None else as_operand("c", c)
+    a = as_operand("a", a)
+    b = as_operand("b", b)
+    c = None if c is None else as_operand("c", c)
     options = Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output)
     device = _shared_device(a=a, b=b, c=c)
     values = snapshot(options)
@@ -94,7 +96,9 @@ def explain(
     output: Stage = RAW_SUMS,
 ) -> Plan:
     """What `matmul` would do, or the TypeError or ValueError that it would raise. Arrays may be `lowp.Spec`s."""
-    a, b, c = _describe("a", a), _describe("b", b), None if c is None else _describe("c", c)
+    a = _describe("a", a)
+    b = _describe("b", b)
+    c = None if c is None else _describe("c", c)
     problem = check_arguments(a, b, Options(alpha, beta, c, a_zero_point, b_zero_point, bias, output))
     return make_program(_shared_device(a=a, b=b, c=c), _spec(a), _spec(b), problem).plan
 
@@ -107,7 +111,9 @@ class Layer:
     """A matrix kept on the GPU in the layout that the kernels read fastest, from `prepare`. It is immutable."""
 
     def __init__(self, buffer: DeviceBuffer, b: Spec, options: Options, column_sums: np.ndarray | None = None) -> None:
-        self._buffer, self._b, self._options = buffer, b, options
+        self._buffer = buffer
+        self._b = b
+        self._options = options
         self._column_sums = column_sums
         self._c = options.c._buffer if isinstance(options.c, DeviceArray) else None
         self._programs: dict[Hashable, DeviceProgram] = {}

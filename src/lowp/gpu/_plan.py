@@ -124,7 +124,9 @@ def make_program(
     prepared: bool = False,
     column_sums: np.ndarray | None = None,
 ) -> DeviceProgram:
-    sizes, itemsize, axes = problem.sizes, a.dtype.itemsize, len(problem.sizes.batch)
+    sizes = problem.sizes
+    itemsize = a.dtype.itemsize
+    axes = len(problem.sizes.batch)
     dtype = problem.dtype if isinstance(problem, FloatProblem) else problem.output.dtype
     device.check_fits("a", a.shape, math.prod(a.shape) * itemsize)
     device.check_fits("b", b.shape, math.prod(b.shape) * itemsize)

@@ -48,7 +48,9 @@ def time_product(m: int, k: int, n: int, dtype: Any) -> dict[str, Any]:
     """
     plan, wait = explain(Spec((m, k), dtype), Spec((k, n), dtype)), current_device().wait
     a, b = operands(m, k, n, dtype)
-    device_a, device_b, layer = array(a), array(b), prepare(b)
+    device_a = array(a)
+    device_b = array(b)
+    layer = prepare(b)
     result = layer(device_a)
     return {
         "adapter": str(plan.adapter),

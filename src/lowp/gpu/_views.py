@@ -63,7 +63,8 @@ def merge_axes(
     axes = [(size, [view.strides[axis] for view in views.values()]) for axis, size in enumerate(box)]
     merged = [axes[M]]
     for axis in reversed(range(len(box) - 3)):
-        (size, strides), (inner_size, inner_strides) = axes[axis], merged[-1]
+        size, strides = axes[axis]
+        inner_size, inner_strides = merged[-1]
         # An axis of size 1 can give up its place, except that the rows of a tile must share one B.
         if inner_size == 1 and (len(merged) > 1 or views["b"].strides[axis] == 0):
             merged[-1] = size, strides

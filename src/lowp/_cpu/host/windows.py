@@ -19,7 +19,9 @@ _RELATION = struct.Struct("<Q I4x B3x I 8x")
 _SHARE_A_CORE, _SHARE_A_CACHE = 0, 2
 
 _ACL_HEAD, _ACE_HEAD = struct.Struct("<4x H"), struct.Struct("<B3x I")  # the entry count; an entry's type and rights
-_FILE_OBJECT, _OWNER_AND_ACCESS_LIST, _TOKEN_USER = 1, 0x1 | 0x4, 1
+_FILE_OBJECT = 1
+_OWNER_AND_ACCESS_LIST = 0x1 | 0x4
+_TOKEN_USER = 1
 _ALLOWS, _DENIES = 0, 1
 # FILE_WRITE_DATA, FILE_APPEND_DATA, WRITE_DAC, WRITE_OWNER, GENERIC_ALL and GENERIC_WRITE
 _RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x40000 | 0x80000 | 0x10000000 | 0x40000000
@@ -51,7 +53,9 @@ def l2_bytes() -> int:
 
 def is_private(descriptor: int) -> bool:
     """Whether a file's owner, and all whom its access list lets change it, are this user or the system."""
-    owner, access_list, memory = c_void_p(), c_void_p(), c_void_p()
+    owner = c_void_p()
+    access_list = c_void_p()
+    memory = c_void_p()
     file = c_void_p(msvcrt.get_osfhandle(descriptor))
     if _security.GetSecurityInfo(
         file, _FILE_OBJECT, _OWNER_AND_ACCESS_LIST, byref(owner), None, byref(access_list), None, byref(memory)

@@ -89,8 +89,15 @@ def _halving(width: int) -> list[int]:
 def copier(module: Module, isa: Isa) -> None:
     """Ragged ends are covered by a last move that overlaps the one before, so none passes a run's end."""
     copy = Copy.define(module)
-    code, count, length, spacing, flip = copy.code, copy.count, copy.length, copy.spacing, copy.flip.to(I8)
-    target, target_stride, source, source_stride = copy.target, copy.target_stride, copy.source, copy.source_stride
+    code = copy.code
+    count = copy.count
+    length = copy.length
+    spacing = copy.spacing
+    flip = copy.flip.to(I8)
+    target = copy.target
+    target_stride = copy.target_stride
+    source = copy.source
+    source_stride = copy.source_stride
     with code.when((count <= 0) | (length <= 0)):
         code.leave()
 

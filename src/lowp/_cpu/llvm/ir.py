@@ -41,7 +41,9 @@ class Type:
 
 _type = cache(Type)  # so that each one's text is made once
 BOOL, I8, I16, I32, I64 = (_type("i", bits, 0) for bits in (1, 8, 16, 32, 64))
-F32, F64, PTR = _type("f", 32, 0), _type("f", 64, 0), _type("p", 64, 0)
+F32 = _type("f", 32, 0)
+F64 = _type("f", 64, 0)
+PTR = _type("p", 64, 0)
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -58,7 +60,9 @@ def _operator(integer: str, real: str = "", reflected: bool = False) -> Callable
 
 class Value:
     def __init__(self, code: Function, type: Type, text: str) -> None:
-        self.code, self.type, self._text = code, type, text
+        self.code = code
+        self.type = type
+        self._text = text
 
     @property
     def text(self) -> str:
@@ -81,7 +85,9 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __truediv__ = _operator("", "fdiv")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # for values that are not negative
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
     __rshift__, shift_in_zeros = _operator("ashr"), _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
@@ -240,7 +246,9 @@ class Function:
     """One function being written. `Signature.define` makes these."""
 
     def __init__(self, module: Module, name: str, parameters: Mapping[str, Type], result: Type | None) -> None:
-        self.module, self.name, self.result = module, name, result
+        self.module = module
+        self.name = name
+        self.result = result
         self.arguments = {name: Value(self, type, f"%{name}.in") for name, type in parameters.items()}
         self._allocations: list[str] = []
         self._lines: list[str] = []
@@ -339,7 +347,9 @@ class Function:
 
     def either(self, condition: Value) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """Blocks for true and for false. Enter both, in that order, with nothing between them."""
-        yes, no, after = self._fresh("yes"), self._fresh("no"), self._fresh("after")
+        yes = self._fresh("yes")
+        no = self._fresh("no")
+        after = self._fresh("after")
         self._fork(condition, yes, no)
         return self._block(yes, after, opens_next=False), self._block(no, after)
 

@@ -50,7 +50,9 @@ def _checked(code: Function, name: str, given: Any, kind: Kind) -> Value:
 
 class _Field:
     def __init__(self, offset: int, kind: Kind) -> None:
-        self.offset, self.kind, self.is_record = offset, kind, _is_record(kind)
+        self.offset = offset
+        self.kind = kind
+        self.is_record = _is_record(kind)
 
     def __get__(self, record: Record, owner: type) -> Any:
         place = record.pointer + self.offset

@@ -26,8 +26,8 @@ class AppendJob(Record):
     new: Pointer
     new_stride: Integer
     new_rows: Integer
-    counts: Pointer
-    choices: Integer  # a count must be less
+    counts: Pointer  # int32: how many rows of `past` each member has
+    choices: Integer  # a count must be less than this
     out: Pointer
     out_rows: Integer
     row_bytes: Integer
@@ -71,7 +71,8 @@ def lower(isa: Isa, machine: Machine, past: Array, new: Array, counts: Array, ou
         for axis in (1, 0)
     ]
     cycles = out.layout.nbytes // _BYTES_PER_CYCLE
-    blocks = Blocks(batch * heads, 1, 1, 1, 1, cycles, threads_for(cycles, machine.threads))
+    threads = threads_for(cycles, machine.threads)
+    blocks = Blocks(matrices=batch * heads, m=1, n=1, rows=1, columns=1, cycles=cycles, most_threads=threads)
     job = AppendJob(
         grid=blocks.grid(AppendAxis, axes),
         past=Matrix(data=past.start, row_stride=past.layout.strides[2], column_stride=F32.size, copy=Code(copier, isa)),

@@ -187,7 +187,9 @@ class Position:
             matrix.set(index // inner_count // outer_count)
         with code.when(grid.row_blocks > 1):
             rows.set(grid.m.parts(grid.row_unit * grid.row_blocks) * grid.row_unit)
-        self.matrix, self.row, self.column = matrix.get(), row_block * rows, column_block * grid.block_columns
+        self.matrix = matrix.get()
+        self.row = row_block * rows
+        self.column = column_block * grid.block_columns
         self.rows = (grid.m - self.row).min(rows)
         self.columns = (grid.n - self.column).min(grid.block_columns)
         with code.when(self.rows <= 0):

@@ -64,7 +64,10 @@ class ColumnwiseCode:
     def __init__(
         self, isa: Isa, kind: StageKind, wide: bool, record: Columnwise, vectors: int, order: Sequence[int] = ()
     ) -> None:
-        self._isa, self._kind, self._wide, self._record = isa, kind, wide, record
+        self._isa = isa
+        self._kind = kind
+        self._wide = wide
+        self._record = record
         self._code, self._width = record.pointer.code, vectors * isa.lanes
         self._lanes, self._order = range(0, self._width, isa.lanes), order or range(self._width)
         self._start_type = _start_type(kind, wide)

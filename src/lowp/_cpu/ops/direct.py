@@ -31,10 +31,15 @@ from lowp._spec.symbols import is_one, larger, smaller, where
 from lowp._spec.window import Window
 
 # Tuned on Zen 5. A band stays in the level 1 cache, unless a larger one saves reading larger weights again.
-_LEAST_BAND_BYTES, _MOST_BAND_BYTES, _MOST_BLOCK_PIXELS = 24 << 10, 256 << 10, 4096
-_RESULTS_PER_CYCLE, _BYTES_COPIED_PER_CYCLE, _CYCLES_PER_LINE = 4, 24, 60
-_TALL = 4  # a result with this many times more pixels than channels is tall
+_LEAST_BAND_BYTES = 24 << 10
+_MOST_BAND_BYTES = 256 << 10
+_MOST_BLOCK_PIXELS = 4096
+_RESULTS_PER_CYCLE = 4
+_BYTES_COPIED_PER_CYCLE = 24
+_CYCLES_PER_LINE = 60
 _TASKS_IF_TALL = 4
+
+_TALL = 4  # a result with this many times more pixels than channels is tall
 _WINDOWS_IN_NARROW_BAND = 4  # a band that is part of a line has room for at least this many
 
 
@@ -92,7 +97,9 @@ class DirectTask(Task):
 def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: bool, strips: int) -> None:
     """Multiplies all of a block's pixels by one panel that is `strips` wide, and stores their results."""
     function = DirectPanel.define(module)
-    code, tiles, row = function.code, function.tiles, function.code.variable(0)
+    code = function.code
+    tiles = function.tiles
+    row = code.variable(0)
     epilogue = ColumnwiseCode(micro.isa, kind, wide, tiles.epilogue, strips * micro.strip_columns // micro.lanes)
 
     def a_at(k: Value) -> Value:
@@ -115,7 +122,10 @@ def direct_panel(module: Module, micro: RegisterTile, kind: StageKind, wide: boo
 
 def _fill_tables(job: Direct, micro: RegisterTile) -> None:
     """Writes `places` and `step_offsets`, which are the same for every block, so each thread does it once."""
-    code, tiles, down, across = job.pointer.code, job.tiles, job.down, job.across
+    code = job.pointer.code
+    tiles = job.tiles
+    down = job.down
+    across = job.across
     pixel_bytes, entry = job.channels * micro.value_bytes, code.variable(tiles.places)
 
     def append(value: Value) -> None:
@@ -136,7 +146,11 @@ def _fill_tables(job: Direct, micro: RegisterTile) -> None:
 def direct_driver(module: Module, micro: RegisterTile) -> None:
     """A task copies its band, then runs each panel on it. Its block is whole lines, or part of one line."""
     task = DirectTask.define(module)
-    code, job, out, down, across = task.code, task.job, task.job.tiles.out, task.job.down, task.job.across
+    code = task.code
+    job = task.job
+    out = job.tiles.out
+    down = job.down
+    across = job.across
     at = Position(job.grid, DirectAxis, task.index)
     group, key = at.offsets["group"], at.matrix * job.grid.m + at.row
     with code.when(job.held.key < 0):  # this thread's first task
@@ -252,17 +266,24 @@ def _takes_whole_lines(form: DirectForm, width: int) -> bool:
 
 
 def _plan(form: DirectForm, machine: Machine, out_shape: tuple[int, ...], whole_lines: bool) -> Blocks:
-    (images, height, width, _), micro, cycles = out_shape, form.micro, form.cycles(out_shape)
+    images, height, width, _ = out_shape
+    micro = form.micro
+    cycles = form.cycles(out_shape)
     if whole_lines:
         room = smaller(larger(form.depth * form.n, _LEAST_BAND_BYTES, 2 * form.band_bytes(1, width)), _MOST_BAND_BYTES)
         limit = smaller(height, _MOST_BLOCK_PIXELS // width)
         lines = _most_outputs(form.window, 0, room // form.line_bytes(width), limit)
-        matrices, m, most_rows, unit = images * form.groups, height * width, lines * width, width
+        matrices = images * form.groups
+        m = height * width
+        most_rows = lines * width
+        unit = width
     else:
         room = min(max(_LEAST_BAND_BYTES, _WINDOWS_IN_NARROW_BAND * form.band_bytes(1, 1)), _MOST_BAND_BYTES)
         column_bytes = form.window.extent(0, 1) * form.channels * micro.value_bytes
         most_rows = _most_outputs(form.window, 1, room // column_bytes, _MOST_BLOCK_PIXELS)
-        matrices, m, unit = images * height * form.groups, width, 1
+        matrices = images * height * form.groups
+        m = width
+        unit = 1
     sharing = sharing_of_two(cycles, machine.threads, matrices)
     by_columns = (m < form.n) & (parts(form.n, micro.tile_columns) % sharing == 0)
     tasks = where((sharing > 1) & (m > _TALL * form.n), _TASKS_IF_TALL, 2)
@@ -287,7 +308,8 @@ def lower(
     out: Array,
 ) -> Dispatch:
     """`shift` is what the copy adds to bytes, and `zero` is what padded pixels hold before that."""
-    micro, (images, height, width, _) = form.micro, out.layout.shape
+    micro = form.micro
+    images, height, width, _ = out.layout.shape
     pixels = walk((height, width), {"out": out.layout.row_strides[1:]})
     whole_lines = not pixels.axes and _takes_whole_lines(form, width)
     blocks = _plan(form, machine, out.layout.shape, whole_lines)

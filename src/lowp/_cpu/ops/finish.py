@@ -76,7 +76,9 @@ class _RowCorrections:
     """The terms that one row's sums share."""
 
     def __init__(self, finish: Finish, row: Value) -> None:
-        self._finish, self._terms, code = finish, finish.ending.terms, finish.code
+        self._finish = finish
+        self._terms = finish.ending.terms
+        code = finish.code
         self._a_zero = finish.block.a_zero(self._terms, row).to(I64)
         self._centred_total = code.variable(0)
         with code.when(self._terms.needs_row_sums != 0):
@@ -99,7 +101,10 @@ class _RowCorrections:
 
     def corrections(self, offsets: list[Value], lanes: int) -> list[Variable]:
         """What to add to the vectors of raw sums that start at these columns of the block."""
-        code, terms, block, vector = self._finish.code, self._terms, self._finish.block, I64 * lanes
+        code = self._finish.code
+        terms = self._terms
+        block = self._finish.block
+        vector = I64 * lanes
         values = [code.variable(block.bias(terms, block.column + offset, lanes)) for offset in offsets]
         with code.when(terms.needs_column_sums != 0):
             for value, offset in zip(values, offsets, strict=True):
@@ -117,8 +122,12 @@ class _RowCorrections:
 
 def finisher(module: Module, isa: Isa, kind: StageKind, source: RawSums) -> None:
     finish = Finish.define(module)
-    code, block, ending = finish.code, finish.block, finish.ending
-    out, element, width = ending.out, Type("i", source.bits), source.width(isa)
+    code = finish.code
+    block = finish.block
+    ending = finish.ending
+    out = ending.out
+    element = Type("i", source.bits)
+    width = source.width(isa)
     lanes, overflowed = range(0, width, isa.lanes), code.variable(0, BOOL * width)
     with code.loop(0, block.rows) as row:
         terms = None if source.ready else _RowCorrections(finish, row)

@@ -30,7 +30,7 @@ _SLICE_BYTES = 32 << 10
 _LEAST_ROWS, _MOST_ROWS = 24, 120
 _MOST_COLUMNS = 512
 _MOST_ADDRESSES = 2**14
-_TILES_TO_FETCH = 8  # the next slice
+_TILES_TO_FETCH = 8  # this many tiles share out the prefetching of the next slice's weights
 
 
 class FloatVariant(NamedTuple):
@@ -44,8 +44,8 @@ class FloatPanel(Signature):
     table: Pointer
     table_stride: Integer
     taps: Integer
-    first_channel: Integer  # in bytes, like the next
-    end_channel: Integer
+    first_channel: Integer  # in bytes
+    end_channel: Integer  # in bytes
     weights: Pointer
     bias: Pointer
     bounds: Pointer
@@ -54,7 +54,7 @@ class FloatPanel(Signature):
     rows: Integer
     columns: Integer
     resumes: Integer  # whether the chains start from what `out` holds
-    finishes: Integer
+    finishes: Integer  # whether they end here, with the bias and the bounds
 
 
 class FloatConvolutionJob(Record):
@@ -73,8 +73,8 @@ class FloatConvolutionJob(Record):
     n: Integer  # results of one group
     panel_columns: Integer
     group_panels: Integer
-    group_stride: Integer  # in a pixel of x
-    panel_stride: Integer  # likewise
+    group_stride: Integer  # within a pixel of x
+    panel_stride: Integer  # within a pixel of x; 0 unless it is depthwise
     slice_taps: Integer
     slice_channels: Integer
     weights: Pointer
@@ -92,7 +92,9 @@ class FloatConvolutionTask(Task):
 
 def float_panel(module: Module, isa: Isa, arithmetic: FloatVariant, vectors: int, is_ragged: bool) -> None:
     panel = FloatPanel.define(module)
-    code, vector, columns = panel.code, F32 * isa.lanes, range(vectors)
+    code = panel.code
+    vector = F32 * isa.lanes
+    columns = range(vectors)
     last_lanes = code.constant(I32, range(isa.lanes)) < (panel.columns - (vectors - 1) * isa.lanes).to(I32)
 
     def load(start: Value, column: int) -> Value:
@@ -106,10 +108,9 @@ def float_panel(module: Module, isa: Isa, arithmetic: FloatVariant, vectors: int
     def add_product(total: Variable, x: Value, w: Value) -> None:
         total.set(isa.fma(x, w, total.get()) if arithmetic.is_fused else x * w + total)
 
-    # The weights after these come from memory meanwhile, a little at each step.
-    ahead = code.variable(
-        panel.weights + panel.taps * (panel.end_channel - panel.first_channel) * (vectors * isa.lanes)
-    )
+    # The next slice's weights are prefetched, a little at each step.
+    next_slice = panel.weights + panel.taps * (panel.end_channel - panel.first_channel) * (vectors * isa.lanes)
+    ahead = code.variable(next_slice)
     with code.loop(0, panel.rows, _TILE_ROWS) as top:
         sums = [[code.variable(0, vector) for _ in columns] for _ in range(_TILE_ROWS)]
         with code.when(panel.resumes != 0):
@@ -153,8 +154,14 @@ def float_panel(module: Module, isa: Isa, arithmetic: FloatVariant, vectors: int
 
 
 def _fill_table(job: FloatConvolutionJob, first: Value, rows: Value) -> None:
-    """A line at a time. Each store may run on, into entries that the next line writes or that pad the last tile."""
-    code, down, across, done = first.code, job.down, job.across, first.code.variable(0)
+    """Writes the addresses for `rows` output pixels from `first` on, a line of them at a time.
+
+    A store may run past its line, into entries that the next line writes or that pad the last tile.
+    """
+    code = first.code
+    down = job.down
+    across = job.across
+    done = code.variable(0)
     steps = code.constant(I64, range(_ADDRESSES_AT_ONCE)) * across.stride
     zeros = job.zeros.to(I64).splat(_ADDRESSES_AT_ONCE)
     with code.repeat() as stop_if:

@@ -48,7 +48,9 @@ class _Line:
     """One row of a task's block."""
 
     def __init__(self, task: GatherTask, at: Position, row: Value, index_dtype: np.dtype) -> None:
-        self._task, self._index_dtype, job = task, index_dtype, task.job
+        self._task = task
+        self._index_dtype = index_dtype
+        job = task.job
         self._choices = job.choices.opaque()  # or it is loaded again for each index
         self.data, self.indices, self.out = (
             getattr(job, name)
@@ -81,7 +83,9 @@ def _look_up(line: _Line, columns: Value, index_bytes: int, element: Type) -> No
 
 def _copy_runs(job: GatherJob, line: _Line, pace: Pace, columns: Value, width: int, is_widest: bool) -> None:
     """Runs of `width` bytes or more. The last move overlaps the one before."""
-    code, last, piece = columns.code, job.run_bytes - width, I8 * width
+    code = columns.code
+    last = job.run_bytes - width
+    piece = I8 * width
     with code.loop(0, columns) as column:
         index = line.index(line.indices + column * job.across.indices)
         source = line.data + column * job.across.data + index * job.choice_stride
@@ -147,7 +151,9 @@ def lower(isa: Isa, machine: Machine, axis: int, data: Array, indices: Array, ou
     if not path.m:
         return []
     down, *batch = path.axes or [dict.fromkeys(GatherAxis.fields, 0) | {"length": 1}]
-    matrices, m, n = path.matrices // down["length"], down["length"], path.m
+    matrices = path.matrices // down["length"]
+    m = down["length"]
+    n = path.m
     run_cycles = run_bytes // _BYTES_PER_CYCLE + 1
     cycles = matrices * m * n * run_cycles
     runs_per_line = larger(CACHE_LINE // larger(run_bytes, 1), 1)

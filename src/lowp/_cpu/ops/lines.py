@@ -62,8 +62,12 @@ class LineCopier(Record):
 
 
 def _copy_bytes(copy: CopyPixels, target: Value, source: Runs, count: Value) -> None:
-    code, images, multiplier = copy.code, copy.lines.images, copy.lines.channel_multiplier
-    stride, spacing, flip = copy.target_stride, images.channel_stride, copy.lines.shift & SIGN_BIT
+    code = copy.code
+    images = copy.lines.images
+    multiplier = copy.lines.channel_multiplier
+    stride = copy.target_stride
+    spacing = images.channel_stride
+    flip = copy.lines.shift & SIGN_BIT
     once, repeated = code.either(multiplier == 1)
     with once:
         runs = Runs(source.start + copy.channel * spacing, source.stride)
@@ -74,7 +78,10 @@ def _copy_bytes(copy: CopyPixels, target: Value, source: Runs, count: Value) -> 
 
 
 def _copy_as_int16(copy: CopyPixels, isa: Isa, target: Value, source: Runs, count: Value) -> None:
-    code, lines, images, stride = copy.code, copy.lines, copy.lines.images, copy.target_stride
+    code = copy.code
+    lines = copy.lines
+    images = copy.lines.images
+    stride = copy.target_stride
     from_bytes, from_int16 = code.either(lines.image_element_bytes == 1)
     with from_bytes:
         _copy_bytes(copy, lines.bytes_to_widen, source, count)

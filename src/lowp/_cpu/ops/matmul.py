@@ -15,7 +15,9 @@ from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.symbols import larger, smaller, where
 
 # Guesses. A panel of B should stay in the level 1 cache, and a slice of A's rows in level 2.
-_PANEL_BYTES, _MOST_ROWS, _MOST_COLUMNS = 32768, 256, 1024
+_PANEL_BYTES = 32768
+_MOST_ROWS = 256
+_MOST_COLUMNS = 1024
 _LEAST_ROWS_TO_PACK = 24  # fewer read B where it lies, if they can
 _CYCLES_PER_MATRIX = 200
 _QUAD = 4  # floats in 128 bits, within which every CPU shuffles quickly
@@ -142,7 +144,9 @@ def pack(isa: Isa, b: Matrix, panel: Runs, corner: Value, depth: Value, columns:
 def float_product(module: Module, isa: Isa) -> None:
     multiplies = {vectors: define_multiply(module, isa, vectors) for vectors in range(1, _tile_vectors(isa) + 1)}
     task = MatMulTask.define(module)
-    code, job, panel_columns = task.code, task.job, _tile_vectors(isa) * isa.lanes
+    code = task.code
+    job = task.job
+    panel_columns = _tile_vectors(isa) * isa.lanes
     at = Position(job.grid, MatMulAxis, task.index)
     with code.loop(0, job.k.max(1), job.slice_depth) as k:  # with no depth, there are still zeros to write
         depth = (job.k - k).min(job.slice_depth)

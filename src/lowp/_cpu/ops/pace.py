@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp._cpu.ops.blocks import CYCLES_PER_TASK
 from lowp._cpu.program import Task
 
-_STEPS_PER_POLL = 1 << 14  # brief even if each one waits for a page
+_STEPS_PER_POLL = 1 << 14  # this many are brief even if each one waits for a page of memory
 
 
 def is_long(cycles: int) -> bool:

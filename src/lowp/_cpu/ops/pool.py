@@ -42,7 +42,8 @@ class _PoolImages(Record):
 
     @classmethod
     def of(cls, images: Array) -> _PoolImages:
-        (_, line, pixel, _), channel = images.layout.strides, images.layout.column_stride
+        _, line, pixel, _ = images.layout.strides
+        channel = images.layout.column_stride
         return cls(data=images.start, line_stride=line, pixel_stride=pixel, channel_stride=channel)
 
 
@@ -60,7 +61,7 @@ class PoolTask(Task):
 
 
 class _Taps(NamedTuple):
-    """Those of one window that are inside the image, along one axis."""
+    """The taps of one window that are inside the image, along one axis."""
 
     offset: Value  # of the first, in bytes
     number: Value
@@ -70,7 +71,8 @@ class _Taps(NamedTuple):
     def of(cls, slide: Slide, output: Value, stride: Value) -> _Taps:
         code, origin = output.code, slide.origin(output)
         first, end = code.variable(0), code.variable(slide.taps)
-        with code.when((origin < 0) | (origin + (slide.taps - 1) * slide.dilation >= slide.length)):  # it divides
+        # Finding the taps inside takes divisions, so it is done only for a window that hangs over an edge.
+        with code.when((origin < 0) | (origin + (slide.taps - 1) * slide.dilation >= slide.length)):
             for variable, value in zip((first, end), slide.taps_inside(output), strict=True):
                 variable.set(value)
         return cls((origin + first * slide.dilation) * stride, end - first, slide.dilation * stride)
@@ -95,7 +97,9 @@ def _combine(pooling: Pooling, result: Value, tap: Value) -> Value:
 def _pool_vectors(
     pooling: Pooling, x: Value, out: Value, down: _Taps, across: _Taps, pace: Pace, lanes: int, vectors: int
 ) -> None:
-    code, source, vector = x.code, _element(pooling.source) * lanes, _element(pooling.result) * lanes
+    code = x.code
+    source = _element(pooling.source) * lanes
+    vector = _element(pooling.result) * lanes
     results = [code.variable(_start(pooling), vector) for _ in range(vectors)]
     line = code.variable(x)
     with code.loop(0, down.number):
@@ -112,7 +116,9 @@ def _pool_vectors(
 
 def _pool_block(pooling: Pooling, job: PoolJob, at: Position, pace: Pace, lanes: int, vectors: int) -> None:
     """A last ragged vector overlaps the one before."""
-    code, width, end = at.row.code, job.across.outputs, at.row + at.rows
+    code = at.row.code
+    width = job.across.outputs
+    end = at.row + at.rows
     images = job.x.data + at.offsets["x"] + at.column * job.x.channel_stride
     results = job.out.data + at.offsets["out"] + at.column * job.out.channel_stride
     zero, grouped = code.value(0), at.columns & -(vectors * lanes)
@@ -131,7 +137,7 @@ def _pool_block(pooling: Pooling, job: PoolJob, at: Position, pace: Pace, lanes:
 
 
 def pool(module: Module, isa: Isa, pooling: Pooling, has_whole_vectors: bool, polls: bool) -> None:
-    """Narrower vectors take most of the time to compile, and few pools need them."""
+    """With `has_whole_vectors` it leaves out the loops for narrower ones, which take most of the time to compile."""
     task = PoolTask.define(module)
     code, job = task.code, task.job
     at, pace = Position(job.grid, PoolAxis, task.index), Pace(task, polls)

@@ -12,6 +12,7 @@ from lowp._cpu import memory
 from lowp._cpu.isa.base import Isa
 from lowp._cpu.llvm.ir import F32, I8, I32, Module, Value
 from lowp._cpu.llvm.records import Integer, Pointer, Record
+from lowp._cpu.ops.epilogue import SIGN_BIT
 from lowp._cpu.ops.rows.expression import ExpressionNode
 from lowp._cpu.ops.rows.primitives import Primitives
 from lowp._cpu.program import Array, Code, Constant, Dispatch, Machine, Scratch, Task
@@ -19,12 +20,16 @@ from lowp._cpu.sizes import parts, round_up
 from lowp._spec.symbols import where
 
 _QUAD = 4  # codes in a lane
-_ROUNDER = 1.5 * 2**23
+_ROUNDER = 1.5 * 2**23  # adding it leaves a small float, rounded to a whole number, in the low bits
+_LARGEST_CODE = 255
 _TERMS = 3  # of each column of codes: its scale, its zero point, and the sum of its centred codes
 
 
 class Cell(NamedTuple):
-    """Its loads are numbered through the gates' products, the states and the inputs. A constant's slot is its bits."""
+    """The elementwise part of a step.
+
+    A load's slot counts through the gates' products, then the states, then the inputs. A constant's slot is its bits.
+    """
 
     nodes: tuple[ExpressionNode, ...]
     results: tuple[int, ...]  # the node that gives each state
@@ -42,7 +47,7 @@ class RecurrenceJob(Record):
     steps: Integer
     rows: Integer
     units: Integer
-    first: _Sequence  # its steps are the states
+    first: _Sequence  # the initial states; `step_stride` goes from one state to the next
     inputs: Pointer
     out: _Sequence
     state_stride: Integer
@@ -58,12 +63,17 @@ class RecurrenceTask(Task):
 
 
 class _Steps:
-    """A *panel* is the weights of one vector of units, for all gates."""
+    """The parts of one step's code. A *panel* is the weights of one vector of units, for all gates."""
 
     def __init__(self, isa: Isa, job: RecurrenceJob, cell: Cell, is_ragged: bool) -> None:
-        self._isa, self._job, self._cell, self._is_ragged = isa, job, cell, is_ragged
-        self._code, self._vector, self._floats = job.pointer.code, F32 * isa.lanes, Primitives(isa, "float32")
-        self._shift = 0 if isa.a_is_unsigned else 128
+        self._isa = isa
+        self._job = job
+        self._cell = cell
+        self._is_ragged = is_ragged
+        self._code = job.pointer.code
+        self._vector = F32 * isa.lanes
+        self._floats = Primitives(isa, "float32")
+        self._shift = 0 if isa.a_is_unsigned else SIGN_BIT
 
     def _wanted(self, unit: Value) -> Value:
         return self._code.constant(I32, range(self._isa.lanes)) < (self._job.units - unit).to(I32)
@@ -78,19 +88,21 @@ class _Steps:
 
     def _rounded(self, steps: Value, zero_point: Value) -> Value:
         above = self._floats.maximum(steps, (-zero_point).to(F32))
-        rounded = self._floats.minimum(above, (255 - zero_point).to(F32)) + _ROUNDER
-        return (rounded.view(I32) + zero_point) & 255
+        rounded = self._floats.minimum(above, (_LARGEST_CODE - zero_point).to(F32)) + _ROUNDER
+        return (rounded.view(I32) + zero_point) & _LARGEST_CODE
 
     def quantize(self, hidden: Value) -> tuple[Value, Value]:
-        """As `functions.dynamic_quantize`. It gives the scale and the zero point in every lane."""
-        code, job, lanes = self._code, self._job, self._isa.lanes
+        """Writes the hidden state's codes, as `functions.dynamic_quantize` would. Gives their scale and zero point."""
+        code = self._code
+        job = self._job
+        lanes = self._isa.lanes
         lows, highs = code.variable(0, self._vector), code.variable(0, self._vector)
         with code.loop(0, job.rows) as row, code.loop(0, job.units, lanes) as unit:
             x = self.load(hidden + row * job.out.row_stride, unit)
             lows.set(self._floats.minimum(x, lows.get()))
             highs.set(self._floats.maximum(x, highs.get()))
         low, high = lows.get().reduce("fmin"), highs.get().reduce("fmax")
-        scale = (low < high).select((high - low) / 255, 1).splat(lanes)
+        scale = (low < high).select((high - low) / _LARGEST_CODE, 1).splat(lanes)
         zero_point = self._rounded(-low / scale, code.value(0, I32 * lanes))
         with code.loop(0, job.rows) as row:
             codes, total = job.codes + row * job.codes_stride, code.variable(0, I32 * lanes)
@@ -111,7 +123,10 @@ class _Steps:
         return [total.get() for total in sums]
 
     def code_products(self, row: Value, panel: Value, unit: Value, scale: Value, zero_point: Value) -> list[Value]:
-        code, job, size, words = self._code, self._job, self._vector.size, I32 * self._isa.lanes
+        code = self._code
+        job = self._job
+        size = self._vector.size
+        words = I32 * self._isa.lanes
         codes, sums = job.codes + row * job.codes_stride, [code.variable(0, words) for _ in range(self._cell.gates)]
         with code.loop(0, job.units.parts(_QUAD)) as k:
             x = (codes + _QUAD * k).load(I32).splat(words.lanes).view(I8)
@@ -142,7 +157,10 @@ class _Steps:
 
 def recurrence(module: Module, isa: Isa, cell: Cell, has_codes: bool, is_ragged: bool) -> None:
     task = RecurrenceTask.define(module)
-    code, job, out, states = task.code, task.job, task.job.out, range(len(cell.results))
+    code = task.code
+    job = task.job
+    out = job.out
+    states = range(len(cell.results))
     steps, inputs = _Steps(isa, job, cell, is_ragged), [_Sequence.at(job.inputs, i) for i in range(cell.inputs)]
     with code.loop(0, len(states)) as state, code.loop(0, job.rows) as row, code.loop(0, job.units, isa.lanes) as unit:
         first = steps.load(job.first.data + state * job.first.step_stride + row * job.first.row_stride, unit)
@@ -177,9 +195,11 @@ class RecurrentWeights:
     def __init__(
         self, isa: Isa, cell: Cell, w: np.ndarray, scale: np.ndarray | None, zero_point: np.ndarray | None
     ) -> None:
-        self._isa, self._cell, self._terms = isa, cell, None
+        self._isa = isa
+        self._cell = cell
+        self._terms = None
         if scale is not None and zero_point is not None:
-            shift = 128 if w.dtype == np.uint8 else 0
+            shift = SIGN_BIT if w.dtype == np.uint8 else 0
             column_sums = w.sum(0, np.int32) - len(w) * zero_point.astype(np.int32)
             terms = np.stack([scale.view(np.int32), zero_point.astype(np.int32) - shift, column_sums])
             self._terms = Constant(_in_panels(terms, cell.gates, isa.lanes).swapaxes(1, 2).copy())
@@ -191,7 +211,8 @@ class RecurrentWeights:
         """`first` is (states, rows, units), each input is (steps, rows, units), and `out` is (1 + steps, *first)."""
         if not out.layout.nbytes:
             return []
-        (length, _, rows, units), (step_stride, state_stride, row_stride, _) = out.layout.shape, out.layout.strides
+        length, _, rows, units = out.layout.shape
+        step_stride, state_stride, row_stride, _ = out.layout.strides
         lanes, codes_stride = self._isa.lanes, round_up(units, self._isa.lanes) + I32.size
 
         def sequence(x: Array) -> _Sequence:

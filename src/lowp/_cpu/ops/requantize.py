@@ -12,7 +12,10 @@ from lowp._cpu.ops.finish import Finisher, RawSums
 from lowp._cpu.program import Array, Code, Dispatch, Machine, Task
 from lowp._cpu.sizes import even_part, round_up
 
-_BLOCK_SUMS, _COLUMN_UNIT, _SUMS_PER_CYCLE = 16384, 64, 2  # guesses
+# Guesses.
+_BLOCK_SUMS = 16384
+_COLUMN_UNIT = 64
+_SUMS_PER_CYCLE = 2
 
 
 class RequantizeAxis(EpilogueAxis):
@@ -64,7 +67,9 @@ def lower(
     strides = {"a": raw.layout.row_strides, "out": out.layout.row_strides, **epilogue.row_strides}
     strides["b_zero"] = epilogue.weight_terms.zero_strides
     strides |= {name: x.layout.row_strides for name, x in (("row_totals", row_totals), ("b", column_totals)) if x}
-    path, n, dtype = walk(raw.layout.shape[:-1], strides), raw.layout.shape[-1], raw.layout.dtype
+    path = walk(raw.layout.shape[:-1], strides)
+    n = raw.layout.shape[-1]
+    dtype = raw.layout.dtype
 
     columns = even_part(n, _BLOCK_SUMS, _COLUMN_UNIT)
     cycles = path.matrices * path.m * round_up(n, _COLUMN_UNIT) // _SUMS_PER_CYCLE

@@ -32,9 +32,14 @@ class RunningSumTask(Task):
 
 def running_sum(module: Module, isa: Isa, dtype: str) -> None:
     task = RunningSumTask.define(module)
-    code, job, kind, first = task.code, task.job, element(dtype), task.index * task.job.task_chains
+    code = task.code
+    job = task.job
+    kind = element(dtype)
+    first = task.index * job.task_chains
     with code.loop(first, job.chains.min(first + job.task_chains)) as chain:
-        matrix, column, total = chain // job.columns, chain % job.columns, code.variable(0, kind)
+        matrix = chain // job.columns
+        column = chain % job.columns
+        total = code.variable(0, kind)
         x = job.x + matrix * job.matrix_stride + column * job.column_stride
         with code.loop(0, job.rows) as row:
             total.set(total + (x + row * job.row_stride).load(kind))
@@ -43,7 +48,8 @@ def running_sum(module: Module, isa: Isa, dtype: str) -> None:
 
 def lower(isa: Isa, machine: Machine, x: Array, out: Array) -> list[Dispatch]:
     """Both have three axes, and `out` is in C order."""
-    (matrices, rows, columns), (matrix_stride, row_stride, column_stride) = x.layout.shape, x.layout.strides
+    matrices, rows, columns = x.layout.shape
+    matrix_stride, row_stride, column_stride = x.layout.strides
     chains, chain_cycles = matrices * columns, _CYCLES_PER_ELEMENT * (rows + 1)
     task_chains = larger(CYCLES_PER_TASK // chain_cycles, 1)
     job = RunningSumJob(

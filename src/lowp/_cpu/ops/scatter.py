@@ -36,7 +36,10 @@ class ScatterTask(Task):
 
 def scatter(module: Module, isa: Isa) -> None:
     task = ScatterTask.define(module)
-    code, job, x, out = task.code, task.job, task.job.x, task.job.out
+    code = task.code
+    job = task.job
+    x = job.x
+    out = job.out
     with code.when((x.count > 0) & (job.row_bytes > 0)):
         job.copy.runs(Runs(out.data, out.stride), Runs(x.data, x.stride), count=x.count, length=job.row_bytes)
     with code.loop(0, job.places.count) as number:

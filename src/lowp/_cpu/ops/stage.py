@@ -49,7 +49,10 @@ class StageCode:
     """A stage for the columns from `column` on, or with `one_column`, for that column in every lane."""
 
     def __init__(self, isa: Isa, kind: StageKind, parcel: Value, column: Value, one_column: bool = False) -> None:
-        self.isa, self.kind, self.column, self.code = isa, kind, column, column.code
+        self.isa = isa
+        self.kind = kind
+        self.column = column
+        self.code = column.code
         self.parcel, self._one_column = StageParcel.at(parcel), one_column
 
     def refuses(self, sums: Value) -> Value:
@@ -157,7 +160,9 @@ class StageCode:
 
     def _codes(self, values: list[Value]) -> Value:
         """Adds the zero point and saturates. All but bytes, which `_clamped` finishes, are clamped too."""
-        parcel, element, width = self.parcel, self.kind.element, values[0].type * 0
+        parcel = self.parcel
+        element = self.kind.element
+        width = values[0].type * 0
         if element == I8 and width == I32 and not self.kind.far_zero_point:
             return self.isa.saturate_to_bytes(values, parcel.zero_point.to(I16))
         zero_point, low, high = (term.to(width) for term in (parcel.zero_point, parcel.low, parcel.high))

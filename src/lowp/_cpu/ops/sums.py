@@ -18,8 +18,11 @@ from lowp._cpu.sizes import CACHE_LINE, parts, round_up, row_stride
 from lowp._spec.checks import limits
 
 # Guesses. The copied values should stay in the level 1 cache.
-_COPIED_BYTES, _MOST_ROWS, _MOST_DEPTH = 16384, 1024, 2048
-_VALUES_PER_CYCLE, _CYCLES_PER_ROW = 16, 8
+_COPIED_BYTES = 16384
+_MOST_ROWS = 1024
+_MOST_DEPTH = 2048
+_VALUES_PER_CYCLE = 16
+_CYCLES_PER_ROW = 8
 
 
 class SumsAxis(Axis):
@@ -47,7 +50,9 @@ class SumsTask(Task):
 
 
 def _add_across(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
-    code, a, copied = corner.code, job.a, Runs(job.copied, job.copied_stride)
+    code = corner.code
+    a = job.a
+    copied = Runs(job.copied, job.copied_stride)
     a.copy.runs(copied, Runs(corner, a.column_stride), count=depth, length=rows, flip=job.shift & SIGN_BIT)
     with code.loop(0, rows, isa.lanes) as row:
         sums, totals = code.variable(0, I32 * isa.lanes), job.totals + I64.size * row
@@ -58,7 +63,9 @@ def _add_across(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value
 
 
 def _add_along(isa: Isa, job: SumsJob, corner: Value, rows: Value, depth: Value) -> None:
-    a, copied, flip = job.a, Runs(job.copied, job.copied_stride), job.shift & SIGN_BIT
+    a = job.a
+    copied = Runs(job.copied, job.copied_stride)
+    flip = job.shift & SIGN_BIT
     a.copy.runs(copied, Runs(corner, a.row_stride), count=rows, length=depth, spacing=a.column_stride, flip=flip)
     with corner.code.loop(0, rows) as row:
         total = job.totals + I64.size * row

@@ -36,7 +36,10 @@ class TransposeTask(Task):
 def transposer(module: Module, isa: Isa, element_bytes: int) -> None:
     """Ragged ends are covered by a last tile that overlaps the one before."""
     task = TransposeTask.define(module)
-    code, job, element, side = task.code, task.job, Type("i", 8 * element_bytes), _LINE_BYTES // element_bytes
+    code = task.code
+    job = task.job
+    element = Type("i", 8 * element_bytes)
+    side = _LINE_BYTES // element_bytes
     at = Position(job.grid, TransposeAxis, task.index)
 
     source_corner = job.source + at.offsets["source"] + at.row * job.source_stride + at.column * element_bytes

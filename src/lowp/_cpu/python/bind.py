@@ -81,9 +81,13 @@ def _expected(argument: Late, rows: Number | None) -> list[int]:
     layout, bounds = (None, argument) if isinstance(argument, Number) else (argument.layout, rows)
     shape: tuple[int, ...]
     if layout is None:
-        form, shape, dtype = entry.NUMBER if bounds is argument else entry.TRUSTED, (), np.dtype(np.int8)
+        form = entry.NUMBER if bounds is argument else entry.TRUSTED
+        shape = ()
+        dtype = np.dtype(np.int8)
     else:
-        form, shape, dtype = entry.ROWS if rows else entry.ARRAY, layout.shape + layout.strides, layout.dtype
+        form = entry.ROWS if rows else entry.ARRAY
+        shape = layout.shape + layout.strides
+        dtype = layout.dtype
     expected = entry.Expected(
         form=form,
         type_number=dtype.num,
@@ -98,7 +102,9 @@ def _expected(argument: Late, rows: Number | None) -> list[int]:
 def bind(program: Program, team: threads.Team | None = None) -> Call:
     """The builtin that `entry.py` describes. With a `team`, it runs on those threads."""
     assert isinstance(program.result, Argument)
-    result, settings, make_builtin = program.result.layout, threads.settings.value, _builtin_maker(entry.entry)
+    result = program.result.layout
+    settings = threads.settings.value
+    make_builtin = _builtin_maker(entry.entry)
     assert result is not None
     assert program.inputs, "the result is checked beside the first input"
     if max(result.nbytes, *result.strides, 0) >= _TOO_MANY_BYTES:
@@ -137,7 +143,8 @@ class BoundPlan:
 
     def __init__(self, plan: ModelPlan, team: threads.Team | None, settings: int) -> None:
         self.plan, self._settings = plan, settings
-        make_builtin, (values, steps, guards) = _builtin_maker(plan_entry.plan_entry), plan.formulas
+        make_builtin = _builtin_maker(plan_entry.plan_entry)
+        values, steps, guards = plan.formulas
         if plan.machine.threads > 1:
             threads.place_workers()
         is_fixed = not plan.numbers and all(None not in shape for _, shape in plan.inputs)

@@ -74,7 +74,9 @@ def _next(expected: Expected) -> Value:
 
 def _define_matches(module: Module) -> Matches:
     function = Matches.define(module, "matches")
-    code, expected, array = function.code, function.expected, NumpyArray(function.argument)
+    code = function.code
+    expected = function.expected
+    array = NumpyArray(function.argument)
 
     def refuse_if(condition: Value) -> None:
         with code.when(condition):
@@ -91,14 +93,18 @@ def _define_matches(module: Module) -> Matches:
 
     refuse_if(kind != function.interface.array_type)
     refuse_if(array.has_other_dtype(expected.type_number))
-    is_rows, axes, model = expected.form == ROWS, array.axes, NumpyArray(function.model)
+    is_rows = expected.form == ROWS
+    axes = array.axes
+    model = NumpyArray(function.model)
     refuse_if((axes == 0) & is_rows)
     with code.when(is_rows):
         refuse_if(axes != model.axes)
     refuse_if((axes != expected.axes) & ~is_rows)
 
     # Innermost axis first. Each leading axis of rows must step over all of those within it.
-    first, last, rows = code.variable(array.data), code.variable(array.data), code.variable(1)
+    first = code.variable(array.data)
+    last = code.variable(array.data)
+    rows = code.variable(1)
     is_empty, misplaced = code.variable(0, BOOL), code.variable(0, BOOL)
     with code.loop(0, axes) as back:
         axis, is_leading = axes - 1 - back, is_rows & (back > 0)
@@ -142,7 +148,9 @@ class _Entry:
 
     def check_arguments(self, matches: Matches) -> Value:
         """Gives the count of rows."""
-        code, interface, out = self.code, self.interface, self.out
+        code = self.code
+        interface = self.interface
+        out = self.out
         self._decline_if((self._count != interface.arguments) | (interface.settings != self.pool.settings))
         span, out_span = (Span.local(code, first=0, end=0, rows=0) for _ in range(2))
         cursor, rows = code.variable(_next(self._expected_result)), code.variable(0)

@@ -98,7 +98,9 @@ class Borrowed:
     """A workspace. The last call's is reused if it is free and large enough. `memory` is null if there is none."""
 
     def __init__(self, code: Function, executable: Executable, own: Value) -> None:
-        self._code, self._executable, self._own = code, executable, own
+        self._code = code
+        self._executable = executable
+        self._own = own
         self._spare = ThreadPool.at(executable.pool).address("spare_workspace")
         memory, size = code.variable(self._spare.atomic("xchg", code.value(0, PTR))), executable.workspace_bytes
         capacity = code.variable(size)

@@ -25,7 +25,9 @@ def check_offsets() -> None:
         return type.from_address(address).value  # type: ignore[attr-defined]
 
     probe = np.zeros((3, 10), np.dtype(np.int16).newbyteorder())[:, ::2]
-    frozen, array, dtype = np.broadcast_to(probe, probe.shape), id(probe), id(probe.dtype)
+    frozen = np.broadcast_to(probe, probe.shape)
+    array = id(probe)
+    dtype = id(probe.dtype)
     sound = (
         [read(array + offset) for offset in (TYPE, DATA, DTYPE)] == [id(np.ndarray), probe.ctypes.data, dtype]
         and read(array + AXES, ctypes.c_int) == probe.ndim

@@ -112,7 +112,9 @@ def _each_described(code: Function, door: Door, count: Value) -> Iterator[tuple[
 def _define_read(module: Module) -> _Prepare:
     """Checks the arguments, and takes the readings."""
     function = _Prepare.define(module, "read")
-    code, door, sizing = function.code, function.door, function.sizing
+    code = function.code
+    door = function.door
+    sizing = function.sizing
     reading = code.variable(sizing.pointer + Sizing.size)
 
     def refuse_if(condition: Value) -> None:
@@ -149,14 +151,14 @@ def _define_read(module: Module) -> _Prepare:
 def _define_finish(module: Module, evaluate: Evaluate) -> _Prepare:
     """Puts the sizes into the executable, if the plan holds for them."""
     function = _Prepare.define(module, "finish")
-    code, door, sizing = function.code, function.door, function.sizing
+    code = function.code
+    door = function.door
+    sizing = function.sizing
     with code.when(sizing.stale == 0):
         code.leave(1)
-    values, words, blank = (
-        sizing.pointer + Sizing.size,
-        sizing.pointer + door.executable_at,
-        door.blank + door.executable_at,
-    )
+    values = sizing.pointer + Sizing.size
+    words = sizing.pointer + door.executable_at
+    blank = door.blank + door.executable_at
     formulas = {name: getattr(door, name) for name in ("steps", "step_count", "guards", "guard_count")}
     with code.when(~evaluate(values=values, **formulas)):
         code.leave(0)
@@ -173,7 +175,9 @@ def _define_finish(module: Module, evaluate: Evaluate) -> _Prepare:
 
 def _define_run(module: Module) -> _RunPlan:
     function = _RunPlan.define(module, "run")
-    code, door, values = function.code, function.door, function.sizing.pointer + Sizing.size
+    code = function.code
+    door = function.door
+    values = function.sizing.pointer + Sizing.size
     executable = Executable.at(function.sizing.pointer + door.executable_at)
     borrowed = Borrowed(code, executable, door.own_workspace)
     with code.when(borrowed.memory == 0):
@@ -213,7 +217,9 @@ def _define_run(module: Module) -> _RunPlan:
 
 
 def plan_entry(module: Module, isa: Isa) -> None:
-    read, finish, run = _define_read(module), _define_finish(module, define_evaluate(module)), _define_run(module)
+    read = _define_read(module)
+    finish = _define_finish(module, define_evaluate(module))
+    run = _define_run(module)
     function = Call.define(module)
     code, door = function.code, Door.at(function.record())
     result, memory = code.variable(door.none), code.variable(door.blank)
@@ -243,8 +249,12 @@ def plan_entry(module: Module, isa: Isa) -> None:
 
 def _define_call_by_name(module: Module, call: Call) -> None:
     function = CallByName.define(module)
-    code, names, passed = function.code, Names.at(function.record()), function.objects.load(PTR)
-    arguments, found, result = code.stack(WORD * MOST_NAMES), code.variable(0), code.variable(names.none)
+    code = function.code
+    names = Names.at(function.record())
+    passed = function.objects.load(PTR)
+    arguments = code.stack(WORD * MOST_NAMES)
+    found = code.variable(0)
+    result = code.variable(names.none)
     with (
         code.when(type_of(passed) == names.dict_type),
         code.when(code.call("PyDict_Size", I64, passed) == names.passed),

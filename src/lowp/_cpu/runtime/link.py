@@ -116,7 +116,9 @@ class Image:
         for index, function in template.functions:
             self._function_words.extend((start + index, function))
         for index, value in template.late:
-            value, word, word_at = replacements.get(value, value), start + index, WORD * (index - _LAUNCH_WORDS)
+            value = replacements.get(value, value)
+            word = start + index
+            word_at = WORD * (index - _LAUNCH_WORDS)
             if type(value) is Moved:
                 self._increase(word, value.offset)
                 value = value.base

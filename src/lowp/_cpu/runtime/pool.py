@@ -115,7 +115,9 @@ class _PoolCode:
     """Writes the pool's functions into a module."""
 
     def __init__(self, module: Module, isa: Isa, architecture: str) -> None:
-        self._module, self._isa, self._architecture = module, isa, architecture
+        self._module = module
+        self._isa = isa
+        self._architecture = architecture
         self._check_signals = self._define_check_signals()
         self._work = self._define_work(self._define_poll())
         run_launches = self._define_run_launches(self._define_share(self._define_join_team()))
@@ -124,7 +126,9 @@ class _PoolCode:
     def _define_check_signals(self) -> OnRun:
         """Runs Python's signal handlers on the caller if that is due, and stops the run if one raises or forks."""
         function = OnRun.define(self._module, "check_signals")
-        code, run, seat = function.code, function.run, _seat(function.run, 0)
+        code = function.code
+        run = function.run
+        seat = _seat(function.run, 0)
         now = timer.now(code, self._architecture)
         with code.when(seat.checked_at == 0):
             seat.checked_at = now
@@ -188,7 +192,9 @@ class _PoolCode:
         with alone, code.loop(0, launch.tasks) as index:
             do(index)
         with together:
-            queues, queue_stride, first_ticket = run.queues, run.queue_stride, run.first_ticket
+            queues = run.queues
+            queue_stride = run.queue_stride
+            first_ticket = run.first_ticket
             owner = code.variable(function.seat)
             with code.repeat() as stop_stealing_if:
                 first, end = (first_ticket + launch.tasks * edge // threads for edge in (owner, owner + 1))
@@ -216,7 +222,9 @@ class _PoolCode:
         function = Serve.define(self._module, "serve")
         code, berth = function.code, function.berth
         pool, seat = ThreadPool.at(berth.pool), berth.seat
-        opened, seen, turns = _offer(pool).address("opened"), code.variable(0), code.variable(0)
+        opened = _offer(pool).address("opened")
+        seen = code.variable(0)
+        turns = code.variable(0)
         with code.when(pool.set_affinity != 0):
             code.call(pool.set_affinity, I32, code.value(0, I32), pool.cpu_mask_bytes, pool.cpu_mask)
 
@@ -287,7 +295,9 @@ class _PoolCode:
         """Runs all of one dispatch's tasks."""
         function = OnRunWithHelpers.define(self._module, "share")
         code, run = function.code, function.run
-        launch, executable, pool = Launch.at(run.launch), Executable.at(run.executable), _pool(run)
+        launch = Launch.at(run.launch)
+        executable = Executable.at(run.executable)
+        pool = _pool(run)
         threads = (executable.team != 0).select(launch.threads, launch.threads.min(function.helpers + 1))
         run.set(threads=threads, shares_left=threads)
         with code.when(threads == 1):

@@ -15,7 +15,10 @@ from lowp.gpu._cuda.schedule import copy_launch
 from lowp.gpu._device import DeviceBuffer, buffer_size
 
 # DLPack's device types.
-CPU, CUDA, CUDA_MANAGED, WEBGPU = 1, 2, 13, 15
+CPU = 1
+CUDA = 2
+CUDA_MANAGED = 13
+WEBGPU = 15
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _ALIGNMENT = 16  # of the kernels' widest loads
 

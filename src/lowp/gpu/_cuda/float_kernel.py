@@ -58,7 +58,10 @@ class _Fetcher:
     """Quads that a thread fetches from the same steps of each slice, and holds until the last slice is done with."""
 
     def __init__(self, w: Writer, step: Register, sources: Sequence[Register], stride: Register | int) -> None:
-        self._w, self._step, self._sources, self._stride = w, step, sources, stride
+        self._w = w
+        self._step = step
+        self._sources = sources
+        self._stride = stride
         self.quads = [w.zeros(4) for _ in sources]
 
     def fetch(self, remaining: Register) -> None:

@@ -49,7 +49,9 @@ class AlphaBeta:
     """`alpha * sum + beta * c`, in float32. The strides of c are in bytes."""
 
     def __init__(self, w: Writer, frame: Frame, c_type: str | None) -> None:
-        self._w, self._frame, self._c_type = w, frame, c_type
+        self._w = w
+        self._frame = frame
+        self._c_type = c_type
         self._alpha = w.parameter("alpha", "f32")
         if c_type:
             self._beta = w.parameter("beta", "f32")

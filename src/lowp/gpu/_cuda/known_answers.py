@@ -62,7 +62,9 @@ def check(device: CudaDevice) -> None:
 
 
 def _check_case(device: CudaDevice, case: _KnownAnswer) -> None:
-    a, b, column_sums = case.a, case.b, None
+    a = case.a
+    b = case.b
+    column_sums = None
     specs = Spec(a.shape, a.dtype), Spec(b.shape, b.dtype)
     if case.prepared:
         b, column_sums = device.arrange(as_signed(b)), as_signed(b).sum(0, np.int64)

@@ -44,7 +44,9 @@ class TensorMap(NamedTuple):
 
     def encode(self, address: int) -> ctypes.Array:
         """The 128 bytes that describe it to a kernel."""
-        cuda, pair64, pair32 = bindings(), ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+        cuda = bindings()
+        pair64 = ctypes.c_uint64 * 2
+        pair32 = ctypes.c_uint32 * 2
         room = ctypes.create_string_buffer(256)
         encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
         status = _tensor_map_encoder()(

@@ -62,7 +62,9 @@ class PackKernel:
 
     def write(self) -> PtxModule:
         w, per_word = Writer(), 4 // self.itemsize
-        k, n, pitch = w.parameter("k"), w.parameter("n"), w.parameter("pitch")
+        k = w.parameter("k")
+        n = w.parameter("n")
+        pitch = w.parameter("pitch")
         across, down = w.parameter("across"), w.parameter("down")
         flip = w.parameter("flip")  # xored with each word
         packed_n = w("and.b32", w("add.u32", n, COLUMN_GROUP - 1), -COLUMN_GROUP)

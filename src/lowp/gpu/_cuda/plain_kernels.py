@@ -28,7 +28,9 @@ class _Element:
 
     def __init__(self, w: Writer) -> None:
         thread, block = w("mov.u32", "%tid.x"), w("mov.u32", "%ctaid.x")
-        rows, bits, across = w.parameter("rows"), w.parameter("column_bits"), w.parameter("across")
+        rows = w.parameter("rows")
+        bits = w.parameter("column_bits")
+        across = w.parameter("across")
         self.columns = w.parameter("columns")
         down = w("shr.u32", thread, bits)
         left = w("shl.b32", w("rem.u32", block, across), bits)
@@ -76,7 +78,9 @@ class LineSums:
         line = w("mad.lo.u32", w("mov.u32", "%ctaid.x"), THREADS // WARP_THREADS, w("shr.u32", thread, 5))
         w.do("ret", when=w("setp.ge.u32", line, w.parameter("lines")))
         source = w("mad.wide.u32", line, pitch, w.parameter("source", "u64"))
-        total, done, ones = w("mov.b64", 0), w("mov.b32", 0), w("mov.b32", 0x01010101)
+        total = w("mov.b64", 0)
+        done = w("mov.b32", 0)
+        ones = w("mov.b32", 0x01010101)
 
         w.label("LOOP")
         offset = w("mad.lo.u32", lane, QUAD_BYTES, done)
@@ -137,7 +141,9 @@ class FinishKernel:
     def write(self) -> PtxModule:
         w = Writer()
         element = _Element(w)
-        matrix, row, column = element.matrix, element.row, element.column
+        matrix = element.matrix
+        row = element.row
+        column = element.column
         line = w("mad.lo.u32", matrix, w.parameter("out_step"), row)
         table = w.parameter("table", "u64")
 

@@ -117,7 +117,8 @@ class LaunchSchedule:
     def _padded(self, source: Pointer, shape: tuple[int, int, int], padded: tuple[int, int, int]) -> Pointer:
         if shape == padded:
             return source
-        size, (_, rows, columns) = self._itemsize, shape
+        size = self._itemsize
+        _, rows, columns = shape
         out = self._extra(math.prod(padded) * size)
         self.launches.append(
             copy_launch(source, out, size, shape, (rows * columns * size, columns * size, size), padded)
@@ -126,7 +127,8 @@ class LaunchSchedule:
 
     def _arranged_b(self) -> Pointer:
         """Adds the launches that do on the device what `arrange` does for a layer."""
-        matrices, k, n = shape = self._b_matrices, self._k, self._n
+        shape = self._b_matrices, self._k, self._n
+        matrices, k, n = shape
         if self._itemsize == 4:
             return self._padded(B, shape, (matrices, self._b_rows, self._out_pitch))
         whole_words = round_up(n, 4 // self._itemsize)
@@ -162,7 +164,9 @@ class LaunchSchedule:
         depth: range | None = None,
     ) -> None:
         """Adds the launches of a product kernel, over these bytes of the depth or else all of it."""
-        tile, pitch, depth = kernel.tile, self._pitch, depth or range(self._pitch)
+        tile = kernel.tile
+        pitch = self._pitch
+        depth = depth or range(self._pitch)
         b_pitch = 4 * self._out_pitch if isinstance(kernel, FloatKernel) else pitch
         for block, first, between in self._blocks():
             batch = block.extent[BATCH]

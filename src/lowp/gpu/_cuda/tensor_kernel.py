@@ -92,7 +92,9 @@ def _integers(w: Writer, *, to_codes: bool) -> _Epilogue:
 
 
 def _store(loop: TensorLoop, epilogue: _Epilogue, itemsize: int) -> None:
-    w, frame, tile = loop.w, loop.frame, loop.tile
+    w = loop.w
+    frame = loop.frame
+    tile = loop.tile
     first_row = w("add.u32", w("mad.lo.u32", loop.down, STRIP_ROWS, frame.top), w("shr.u32", loop.lane, 2))
     warp_left = w("mad.lo.u32", loop.across, tile.warp_columns, frame.left)
     first_column = w("mad.lo.u32", w("and.b32", loop.lane, 3), RUN, warp_left)
@@ -128,7 +130,9 @@ class TensorKernel:
     with_c: bool = False
 
     def write(self) -> PtxModule:
-        w, tile, hopper = Writer(), self.tile, self.tile.name == "wgmma"
+        w = Writer()
+        tile = self.tile
+        hopper = self.tile.name == "wgmma"
         frame = Frame(w, tile.rows, tile.columns)
         loop = (WgmmaLoop if hopper else MmaLoop)(w, frame, tile, self.a_type, row_sums=self.row_sums)
         loop.write()

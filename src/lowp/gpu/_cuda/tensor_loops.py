@@ -24,14 +24,16 @@ _WARPGROUP_ROWS = 4 * STRIP_ROWS  # wgmma works on four warps at once
 _DESCRIPTOR_UNIT = 16
 _SWIZZLE_128_BYTES = 1 << 62
 _EIGHT_ROWS_APART = (8 * SLICE_BYTES // _DESCRIPTOR_UNIT) << 32
-_LEADING_OFFSET = 1 << 16  # which this swizzle does not use
+_LEADING_OFFSET = 1 << 16
 
 
 class TensorLoop(ABC):
     """What the two loops share: a thread's place in the tile, its sums, and the ring of stages."""
 
     def __init__(self, w: Writer, frame: Frame, tile: TensorTile, a_type: str, *, row_sums: bool) -> None:
-        self.w, self.frame, self.tile = w, frame, tile
+        self.w = w
+        self.frame = frame
+        self.tile = tile
         self._floats = a_type == "f16"
         self._shape = "k16" if self._floats else "k32"
         self._types = "f32.f16.f16" if self._floats else f"s32.{a_type}.s8"
@@ -86,7 +88,9 @@ class MmaLoop(TensorLoop):
 
     def _plan_copies(self) -> None:
         """Works out which chunk of which rows this thread copies, for every slice."""
-        w, frame, tile = self.w, self.frame, self.tile
+        w = self.w
+        frame = self.frame
+        tile = self.tile
         row, chunk = w("shr.u32", frame.thread, 3), w("and.b32", frame.thread, 7)
         self._target = self._swizzled(row, chunk)
         self._skip = w("shl.b32", chunk, 4)
@@ -120,7 +124,9 @@ class MmaLoop(TensorLoop):
             self._end_fetch()
 
     def write(self) -> None:
-        w, tile, lane = self.w, self.tile, self.lane
+        w = self.w
+        tile = self.tile
+        lane = self.lane
         self._plan_copies()
         for _ in range(tile.stages - 1):
             self._fetch()
@@ -178,7 +184,9 @@ class WgmmaLoop(TensorLoop):
         return w("or.b64", start, _SWIZZLE_128_BYTES | _EIGHT_ROWS_APART | _LEADING_OFFSET)
 
     def _set_up(self) -> None:
-        w, frame, tile = self.w, self.frame, self.tile
+        w = self.w
+        frame = self.frame
+        tile = self.tile
         self._leader = w("setp.eq.u32", frame.thread, 0)
         self._copies = [  # a tensor map, the block's first row in it, and the offset in a stage
             (w.parameter(f"{name}_map", TENSOR_MAP), w("add.u32", frame.first_row(name), corner), SLICE_BYTES * start)
@@ -230,9 +238,8 @@ class WgmmaLoop(TensorLoop):
         w.do("wgmma.fence.sync.aligned")
         for step in range(_STEPS):
             for i, (strip, row_sums) in enumerate(zip(self.sums, self.row_sums, strict=True)):
-                a_part = w(
-                    "add.u64", a_slice, (_STEP_BYTES * step + SLICE_BYTES * tile.row_step * i) // _DESCRIPTOR_UNIT
-                )
+                a_bytes = _STEP_BYTES * step + SLICE_BYTES * tile.row_step * i
+                a_part = w("add.u64", a_slice, a_bytes // _DESCRIPTOR_UNIT)
                 b_part = w("add.u64", b_slice, _STEP_BYTES * step // _DESCRIPTOR_UNIT)
                 w.do(wgmma(tile.warp_columns), strip, a_part, b_part, *options)
                 if row_sums:

@@ -186,7 +186,7 @@ class WgpuDevice(Device):
         if copy:
             encoder.copy_buffer_to_buffer(*copy)
         commands = encoder.finish()
-        if held:
+        if held:  # in one statement with no call, so that Ctrl-C finds all four changed or none
             self._in_doubt, self._number, self._held, self._held_work = held, number, [], 0
         self._device.queue.submit([commands])
         if held:

@@ -26,7 +26,9 @@ class Corrections(NamedTuple):
 
 def _copy_a(tile: Tiled) -> tuple[list[str], list[str], list[str]]:
     """The lines that set up, fetch and keep a thread's share of A's slice."""
-    setup, fetch, keep = [], [], []
+    setup = []
+    fetch = []
+    keep = []
     for copy in range(tile.a_copies):
         index = f"(thread + {copy * tile.threads}u)"
         line, quad = f"{index} / {tile.quads_deep}u", f"{index} % {tile.quads_deep}u"

@@ -54,7 +54,8 @@ class ShaderDispatch:
 
 def arrange(b: np.ndarray) -> np.ndarray:
     """Rows of steps, padded to whole quads. For 8 bits, each word holds four neighbouring rows of one column."""
-    (k, n), step = b.shape, 1 if b.dtype.kind == "f" else 4
+    k, n = b.shape
+    step = 1 if b.dtype.kind == "f" else 4
     padded = np.zeros((round_up(k, step), round_up(n, 4)), b.dtype)
     padded[:k, :n] = b
     return padded.reshape(len(padded) // step, step, padded.shape[1]).swapaxes(1, 2)
@@ -66,7 +67,9 @@ def _arithmetic(product: BoxedProduct) -> tuple[tuple[str, ...], bytes]:
     if isinstance(problem, FloatProblem):
         return ("floats", problem.dtype.name), struct.pack("=2f", problem.alpha, problem.beta)
     stage = problem.output
-    file, rounding, code_limits = "accumulator", 0, (0, 0)
+    file = "accumulator"
+    rounding = 0
+    code_limits = (0, 0)
     if isinstance(stage, FixedPoint | IntegerScale):
         file = "fixed_point" if isinstance(stage, FixedPoint) else "integer_scale"
         rounding, code_limits = stage._roundings.index(stage.rounding), stage._code_limits
@@ -149,7 +152,10 @@ class WgpuProgram(DeviceProgram):
         )
 
     def _load(self) -> tuple[list[ShaderDispatch], list[DeviceBuffer]]:
-        product, box, steps, tile = self._product, self._product.box, self._steps, self._tile
+        product = self._product
+        box = self._product.box
+        steps = self._steps
+        tile = self._tile
         files, scalars = _arithmetic(product)
         table, corrections = self._table()
         aligned = math.gcd(box[K], steps[K]) % (4 * self._step) == 0 and math.gcd(box[N], steps[N]) % 4 == 0
@@ -200,7 +206,9 @@ class WgpuProgram(DeviceProgram):
 
     def _upload_table(self, table: dict[str, np.ndarray], block: BoxBlock, tables: list[DeviceBuffer]) -> BufferWindow:
         """Adds a block's WGSL `Table` to `tables`: the overflow flag, then the block's part of each small array."""
-        parts, views, start = [np.zeros(1, np.int32)], b"", 0
+        parts = [np.zeros(1, np.int32)]
+        views = b""
+        start = 0
         for name, values in table.items():
             view = self._views[name]
             parts.append(values.reshape(-1)[view.start(block.corner) :][: view.span(block.extent)])

@@ -162,7 +162,9 @@ class _Band:
     """
 
     def __init__(self, isa: Isa, job: AttentionJob, at: Position, top: Value) -> None:
-        self._isa, self._job, self._code = isa, job, top.code
+        self._isa = isa
+        self._job = job
+        self._code = top.code
         code, self._count = top.code, (at.row + at.rows - top).min(BAND_ROWS)
         self._any_start, self._any_end = code.variable(job.keys), code.variable(0)
         self._all_start, self._all_end = code.variable(0), code.variable(job.keys)
@@ -187,7 +189,10 @@ class _Band:
 
     def score(self, panels: _PanelMultiplier, keys: Value) -> None:
         """Multiplies the queries by every key that any row sees."""
-        isa, job, code, width = self._isa, self._job, self._code, panel_columns(self._isa)
+        isa = self._isa
+        job = self._job
+        code = self._code
+        width = panel_columns(self._isa)
         with code.loop(self._any_start & -width, self._any_end.get(), width) as left:
             with code.when(job.keeps_keys == 0):
                 _pack_keys(isa, job, keys, left)
@@ -207,7 +212,9 @@ class _Band:
 
     def weigh(self) -> None:
         """Softmax, but for its division. Each pass takes all the rows, so that the CPU can overlap short ones."""
-        isa, job, code = self._isa, self._job, self._code
+        isa = self._isa
+        job = self._job
+        code = self._code
         for branch, has_bias in zip(code.either(job.has_bias != 0), (True, False), strict=True):
             with branch, code.loop(0, self._count) as number:
                 row, scores = BandRow.at(job.rows, number), job.scores + number * job.scores_stride
@@ -237,7 +244,9 @@ class _Band:
 
     def write_out(self) -> None:
         """Divides each row's sums by the sum of its weights, or writes zeros for a row that has no result."""
-        isa, job, code = self._isa, self._job, self._code
+        isa = self._isa
+        job = self._job
+        code = self._code
         with code.loop(0, self._count) as number:
             row = BandRow.at(job.rows, number)
             total = code.variable(row.address("peak_or_total").load(F32))
@@ -252,7 +261,9 @@ class _Band:
 
 def _values(isa: Isa, job: AttentionJob, first: Value) -> Runs:
     """A matrix's values, in rows of whole vectors."""
-    code, copies, stride = first.code, job.copies_values != 0, _sums_stride(isa, job)
+    code = first.code
+    copies = job.copies_values != 0
+    stride = _sums_stride(isa, job)
     with code.when(copies):
         # Lanes past a row's end are cleared, since what was there might be subnormal, and slow to multiply.
         with code.when(job.width % isa.lanes != 0), code.loop(0, job.keys) as key:

@@ -16,7 +16,9 @@ class Sum:
     """One vector of sums of unsigned codes times x. `start` is the address of the int32 that they all start from."""
 
     def __init__(self, isa: Isa, form: Format, start: Value) -> None:
-        self.isa, self.form, self._start = isa, form, start
+        self.isa = isa
+        self.form = form
+        self._start = start
         self._total: Value | None = None
 
     @property
@@ -79,7 +81,9 @@ class _NarrowSum(Sum):
 
     def finish(self) -> Value:
         if self._pending:
-            self.wide, self._pending, self._count = self.widen(*self._pending), (), 0
+            self.wide = self.widen(*self._pending)
+            self._pending = ()
+            self._count = 0
         return self.wide
 
 

@@ -41,7 +41,9 @@ def lower(panels: Panels, machine: Machine, x: Array, out: Array, rows: Number |
 def _rounding(
     panels: Panels, machine: Machine, x: Array, rows: Number | None, rounded: Temporary, row_bytes: int
 ) -> Dispatch:
-    isa, (m, k), size = panels.isa, x.layout.shape, x.layout.dtype.itemsize
+    isa = panels.isa
+    m, k = x.layout.shape
+    size = x.layout.dtype.itemsize
     row_cycles = max(panels.runs, 1) * _CYCLES_TO_ROUND_RUN
     blocks = split(m * row_cycles, machine.threads, 1, Cut(m, unit=tile_shape(isa).rows))
     job = Rounding(
@@ -59,7 +61,8 @@ def _rounding(
 
 
 def _blocks(panels: Panels, machine: Machine, m: int, row_bytes: int) -> Blocks:
-    (tile_rows, strips), n = tile_shape(panels.isa), panels.shape[1]
+    tile_rows, strips = tile_shape(panels.isa)
+    n = panels.shape[1]
     panel_cycles = max(panels.runs, 1) * strips * (m * _CYCLES_PER_STRIP_RUN + _CYCLES_TO_FETCH_STRIP_RUN)
     most_rows = min(machine.l2_bytes // ROWS_SHARE_OF_L2 // max(row_bytes, 1), MOST_TASK_ROWS)
     rows = Cut(m, most_rows, tile_rows, least=LEAST_TILES_TO_UNPACK * tile_rows)
@@ -87,7 +90,9 @@ def _heights(m: int, rows: Number | None, tile_rows: int) -> set[int]:
 def _product(
     panels: Panels, machine: Machine, out: Array, rows: Number | None, rounded: Temporary, row_bytes: int
 ) -> Dispatch:
-    isa, m, tile_rows = panels.isa, out.layout.shape[0], tile_shape(panels.isa).rows
+    isa = panels.isa
+    m = out.layout.shape[0]
+    tile_rows = tile_shape(panels.isa).rows
     blocks = _blocks(panels, machine, m, row_bytes)
     tiles = blocks.rows // tile_rows
     unpacks = (panels.format.bits < 8) & (tiles >= LEAST_TILES_TO_UNPACK)

@@ -169,7 +169,9 @@ class Panels:
         return np.uint8(0 if self.format.has_table else self._flip)
 
     def unpack(self) -> BlockArrays:
-        (k, n), bits, arrays = self.shape, self.format.bits, {}
+        k, n = self.shape
+        bits = self.format.bits
+        arrays = {}
         for name, (section, depth) in self._sections().items():
             values = section.copy().reshape(self.count * self.columns, int(np.prod(section.shape[2:])))[:n]
             if name == "codes":

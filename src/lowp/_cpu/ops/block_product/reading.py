@@ -32,7 +32,9 @@ class Header:
     """A group's scales and offsets. With `keeps`, they are loaded now and once, for a tile with registers to spare."""
 
     def __init__(self, isa: Isa, form: Format, start: Value, keeps: bool) -> None:
-        self._isa, self._size, self._start = isa, form.group_bytes, start
+        self._isa = isa
+        self._size = form.group_bytes
+        self._start = start
         wanted = itertools.product(range(form.terms), range(tile_shape(isa).strips)) if keeps else ()
         self._kept = {key: self._load(*key) for key in wanted}
 
@@ -48,7 +50,11 @@ class PanelRun:
     """One run of a panel, and the `header` of its group."""
 
     def __init__(self, isa: Isa, form: Format, start: Value, header: Header, table: Value) -> None:
-        self._isa, self._form, self._start, self._header, self._table = isa, form, start, header, table
+        self._isa = isa
+        self._form = form
+        self._start = start
+        self._header = header
+        self._table = table
         self._columns = panel_columns(isa)
 
     def prefetch(self) -> None:
@@ -81,7 +87,9 @@ class PanelRun:
 
     def term(self, term: int, segment: int, strip: int) -> Value:
         """A segment's `SCALE` or `OFFSET` as float32: its group's, its own, or the product of the two."""
-        form, lanes, size = self._form, self._isa.lanes, self._form.segment_bytes
+        form = self._form
+        lanes = self._isa.lanes
+        size = self._form.segment_bytes
         if not size:
             return self._header.term(term, strip)
         place = self._start + size * ((segment * form.terms + term) * self._columns + strip * lanes)
@@ -93,7 +101,9 @@ class PanelRun:
 @contextmanager
 def each_run(isa: Isa, form: Format, panel: DownPanel, keeps_headers: bool) -> Iterator[PanelRun]:
     """A loop over the runs."""
-    code, columns, place = panel.code, panel_columns(isa), panel.code.variable(panel.weights)
+    code = panel.code
+    columns = panel_columns(isa)
+    place = code.variable(panel.weights)
     if not form.group_bytes:
         with code.loop(0, panel.runs):
             yield PanelRun(isa, form, place.get(), Header(isa, form, panel.weights, keeps=False), panel.table)

@@ -103,7 +103,9 @@ def round_rows(module: Module, isa: Isa, size: int, segment: int) -> None:
     """For floats of `size` bytes."""
     task = RoundingTask.define(module)
     code, job = task.code, task.job
-    tile_rows, run_bytes, width = tile_shape(isa).rows, RoundedRun.size(segment), RUNS_AT_ONCE * RUN
+    tile_rows = tile_shape(isa).rows
+    run_bytes = RoundedRun.size(segment)
+    width = RUNS_AT_ONCE * RUN
     first_row, lowest = task.index * job.task_rows, job.lowest.to(I32)
     with code.loop(first_row, (first_row + job.task_rows).min(job.m)) as row:
         top = row - row % tile_rows

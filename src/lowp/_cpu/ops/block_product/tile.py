@@ -41,7 +41,9 @@ def _add_quad(sums: list[list[Sum]], x: Sequence[Quads], quad: int, codes: Seque
 
 def _segment_sums(isa: Isa, form: Format, run: PanelRun, rows: Sequence[RoundedRun], segment: int) -> list[list[Sum]]:
     """Each row's sums, for each strip."""
-    strips, count, x = range(tile_shape(isa).strips), form.segment // QUAD, [Quads(isa, row.codes) for row in rows]
+    strips = range(tile_shape(isa).strips)
+    count = form.segment // QUAD
+    x = [Quads(isa, row.codes) for row in rows]
     sums = [[new_sum(isa, form, row.start(segment)) for _ in strips] for row in rows]
     quads = range(segment * count, (segment + 1) * count)
     are_nibbles = form.bits == _NIBBLE and not form.has_table and form.segment == RUN
@@ -81,7 +83,9 @@ def _add_segment(
 
 def block_tile(module: Module, isa: Isa, form: Format, height: int, prefetches: bool) -> None:
     tile = Tile.define(module)
-    code, strips, vector = tile.code, tile_shape(isa).strips, F32 * isa.lanes
+    code = tile.code
+    strips = tile_shape(isa).strips
+    vector = F32 * isa.lanes
     count = height * strips
     in_registers = 2 * count + _SPARE_REGISTERS <= isa.registers
     totals = code.stack(count * vector.size) if in_registers else tile.totals  # LLVM gives a stack slot a register

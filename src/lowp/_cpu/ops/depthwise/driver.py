@@ -110,7 +110,10 @@ def _multiply(isa: Isa, sums: Sequence[Value], runs: Sequence[Value], weights: V
 
 def _define_multiply_line(module: Module, isa: Isa, kind: StageKind, group: int, wide: bool) -> MultiplyLine:
     line = MultiplyLine.define(module, "multiply_line")
-    code, job, ring, width = line.code, line.job, line.job.ring, isa.vector_bytes
+    code = line.code
+    job = line.job
+    ring = job.ring
+    width = isa.vector_bytes
     order, step_bytes = lane_order(isa, group), 2 if group == 1 else 4
     natural_order = sorted(range(width), key=order.__getitem__)
     epilogue = ColumnwiseCode(isa, kind, wide, job.epilogue, VECTORS_AT_ONCE, order)

@@ -21,7 +21,10 @@ from lowp._spec.window import Window
 def choose_group(isa: Isa, weight_range: tuple[int, int], needs_int16: bool) -> int:
     """How many taps go to each multiply, for centred weights in this range."""
     low, high = weight_range
-    return 1 if needs_int16 else 4 if isa.dots_bytes and low >= -128 and high <= 127 else 2
+    if needs_int16:
+        return 1
+    weights_fit_int8 = low >= -128 and high <= 127
+    return 4 if isa.dots_bytes and weights_fit_int8 else 2
 
 
 def copy_shift(isa: Isa, group: int, dtype: np.dtype) -> int:
@@ -34,7 +37,8 @@ class DepthwiseFilters:
 
     def __init__(self, isa: Isa, group: int, centred: np.ndarray, starts: np.ndarray, stage: Stage, wide: bool) -> None:
         self._isa, self._group = isa, group
-        (taps, n), width = centred.shape, isa.vector_bytes
+        taps, n = centred.shape
+        width = isa.vector_bytes
         self._steps = parts(taps, group)
         firsts = np.arange(0, plan.bundle_pixels(isa, n) * n, width)
         channels = (firsts[:, None] + driver.lane_order(isa, group)).ravel() % n
@@ -52,7 +56,9 @@ class DepthwiseFilters:
     def _ring(
         self, window: Window, blocks: plan.DepthwiseBlocks, bundle: int, widens: bool, overrun: int
     ) -> driver.Ring:
-        isa, (phases, extra), channels = self._isa, plan.phases(window), blocks.channels
+        isa = self._isa
+        phases, extra = plan.phases(window)
+        channels = blocks.channels
         phase_stride = (blocks.pixels + extra) * channels
         # Widening writes up to a vector past a line's end, which must not reach the next line.
         line_stride = round_up(phases * phase_stride, isa.vector_bytes) + widens * isa.vector_bytes
@@ -69,12 +75,13 @@ class DepthwiseFilters:
         )
 
     def lower(self, machine: Machine, window: Window, x: Array, zero: int, out: Array) -> Dispatch:
-        isa, kind, (_, height, width, n) = self._isa, self._epilogue.stage.kind, out.layout.shape
-        blocks, bundle = (
-            plan.plan(isa, window, out.layout.shape, self._group, machine.threads),
-            plan.bundle_pixels(isa, n),
-        )
-        overrun = driver.tile_bundles(isa) * bundle * blocks.channels + isa.vector_bytes  # of a line's last tile
+        isa = self._isa
+        kind = self._epilogue.stage.kind
+        _, height, width, n = out.layout.shape
+        blocks = plan.plan(isa, window, out.layout.shape, self._group, machine.threads)
+        bundle = plan.bundle_pixels(isa, n)
+        # A line's last tile may run this many elements past the line's end.
+        overrun = driver.tile_bundles(isa) * bundle * blocks.channels + isa.vector_bytes
         size, shift = driver.element_bytes(self._group), copy_shift(isa, self._group, x.layout.dtype)
         phase_elements = (blocks.pixels + plan.phases(window)[1]) * blocks.channels
         job = driver.DepthwiseJob(

@@ -11,8 +11,8 @@ from lowp._cpu.ops.depthwise.driver import element_bytes, tile_bundles
 from lowp._cpu.sizes import even_part, parts, round_up
 from lowp._spec.window import Window
 
-_RING_BYTES = 24 << 10  # tuned on Zen 5, like the next
-_MOST_CHANNELS = 256
+_RING_BYTES = 24 << 10  # tuned on Zen 5
+_MOST_CHANNELS = 256  # tuned on Zen 5
 _MOST_RING_ELEMENTS = 2 << 20
 _LEAST_FILL = 7 / 8  # of a bundle's vectors
 _STEPS_PER_STAGE, _CYCLES_PER_LINE = 4, 100  # rough costs
@@ -53,7 +53,9 @@ def ring_fits(isa: Isa, window: Window, channels: int) -> bool:
 
 def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threads: int) -> DepthwiseBlocks:
     images, out_height, out_width, n = out_shape
-    bundle, ring_lines, (phase_count, extra) = bundle_pixels(isa, n), window.extent(0, 1), phases(window)
+    bundle = bundle_pixels(isa, n)
+    ring_lines = window.extent(0, 1)
+    phase_count, extra = phases(window)
     channels = n if bundle > 1 else min(even_part(n, min(_most_channels(window), _MOST_CHANNELS), isa.vector_bytes), n)
 
     def pixels_within(elements: int) -> int:
@@ -63,7 +65,8 @@ def plan(isa: Isa, window: Window, out_shape: tuple[int, ...], group: int, threa
     unit, cached = tile_bundles(isa) * bundle, pixels_within(_RING_BYTES // element_bytes(group))
     steps = parts(window.size[0] * window.size[1], group)
     pixel_steps, steps_per_cycle = channels * (steps + _STEPS_PER_STAGE), 2 * isa.lanes
-    brief = max(CYCLES_PER_TASK * steps_per_cycle // pixel_steps, unit)  # a task does a line at least
+    # A task does at least one line of its block, so that line must be short enough for Ctrl-C to be seen soon.
+    brief = max(CYCLES_PER_TASK * steps_per_cycle // pixel_steps, unit)
     most = min(max(cached, 2 * extra, unit), pixels_within(_MOST_RING_ELEMENTS), brief)
     pixels = even_part(out_width, most, unit if unit <= most else 1)
 

@@ -35,7 +35,9 @@ def _chunks(
     isa: Isa, job: _Floats, row: Value, start: Operand, length: Value, size: int
 ) -> Iterator[tuple[Value, list[Value]]]:
     """A loop over four vectors of a row at a time. The last is filled out with zeros, which every range includes."""
-    code, width, spare = row.code, _VECTORS_IN_CHUNK * isa.lanes, job.ragged_chunk
+    code = row.code
+    width = _VECTORS_IN_CHUNK * isa.lanes
+    spare = job.ragged_chunk
     with code.loop(0, length, width) as offset:
         source, ragged = row + (offset + start) * size, length - offset < width
         with code.when(ragged):

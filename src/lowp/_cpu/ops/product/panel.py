@@ -107,9 +107,14 @@ class PanelCode:
     """What every function on a panel does with its arguments."""
 
     def __init__(self, function: OnPanel, micro: Microkernel, kind: StageKind, late_bias: bool = False) -> None:
-        self.code, self.isa, self.kind, self.late_bias = function.code, micro.isa, kind, late_bias
+        self.code = function.code
+        self.isa = micro.isa
+        self.kind = kind
+        self.late_bias = late_bias
         self.arguments = {name: function.arguments[name] for name in OnPanel.parameters}
-        self.work, self.block, self.columns = function.work, function.block, function.columns
+        self.work = function.work
+        self.block = function.block
+        self.columns = function.columns
         self.terms, self.out = self.work.terms, self.work.out
         self.column = self.block.column + function.column
         self.corner = self.block.out + function.column * self.out.column_stride
@@ -170,8 +175,12 @@ class PanelCode:
 
 def define_seed(module: Module, micro: Microkernel, kind: StageKind) -> Seed:
     seed = Seed.define(module, "seed")
-    code, panel, vector = seed.code, PanelCode(seed, micro, kind), I32 * micro.lanes
-    work, block, terms = panel.work, panel.block, panel.terms
+    code = seed.code
+    panel = PanelCode(seed, micro, kind)
+    vector = I32 * micro.lanes
+    work = panel.work
+    block = panel.block
+    terms = panel.terms
     offsets = range(0, micro.tile_columns, micro.lanes)
     starts = [(work.start + I32.size * offset).load(vector) for offset in offsets]
     centred = [(work.centred_sums + I32.size * offset).load(vector) for offset in offsets]
@@ -223,7 +232,10 @@ def narrow_tiles(module: Module, micro: RegisterTile, kind: StageKind, late_bias
 
 def _write_start(function: Panel, panel: PanelCode, micro: Microkernel) -> None:
     """Writes the panel's `start` and `centred_sums`."""
-    work, block, terms, width = panel.work, panel.block, panel.terms, micro.strip_columns
+    work = panel.work
+    block = panel.block
+    terms = panel.terms
+    width = micro.strip_columns
     with function.code.loop(0, panel.strips) as strip:
         offset = strip * width
         column_sums = micro.column_sums_at(function.panel, strip).load(I32 * width)
@@ -238,7 +250,10 @@ def _lone_row(function: Panel, panel: PanelCode, micro: RegisterTile) -> None:
 
     The terms are added last, so that the multiplies need not wait for them. B's zero point must be 0.
     """
-    code, block, terms, lanes = function.code, panel.block, panel.terms, micro.lanes
+    code = function.code
+    block = panel.block
+    terms = panel.terms
+    lanes = micro.lanes
     first_row, a_zero = code.value(0), block.a_zero(terms, 0)
     offsets = range(0, micro.tile_columns, lanes)
     zeros = micro.start_sums([[code.value(0, I32 * lanes)] * len(offsets)])
@@ -256,7 +271,9 @@ def _lone_row(function: Panel, panel: PanelCode, micro: RegisterTile) -> None:
 
 def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed, row: Value) -> None:
     """A tile whose sums go through scratch."""
-    code, work, rows = function.code, panel.work, (function.block.rows - row).min(micro.tile_rows)
+    code = function.code
+    work = panel.work
+    rows = (function.block.rows - row).min(micro.tile_rows)
     start = panel.start_values(seed, row, rows)
     work.tiles.multiply(
         micro,
@@ -285,7 +302,9 @@ def _edge_tile(function: Panel, panel: PanelCode, micro: Microkernel, seed: Seed
 
 def panels(module: Module, micro: Microkernel, kind: StageKind, late_bias: bool) -> None:
     seed, function = define_seed(module, micro, kind), Panel.define(module)
-    code, panel, rows = function.code, PanelCode(function, micro, kind, late_bias), function.block.rows
+    code = function.code
+    panel = PanelCode(function, micro, kind, late_bias)
+    rows = function.block.rows
     if isinstance(micro, RegisterTile) and micro.row_group == 1:
         is_whole = (panel.columns == micro.tile_columns) & (panel.out.column_stride == kind.result_bytes)
         with code.when((rows == 1) & is_whole & (function.b_is_small != 0) & (panel.terms.needs_row_sums == 0)):

@@ -35,7 +35,10 @@ class _PixelSpan:
     """Neighbouring output pixels of one line, and the part of their windows that falls in one slice of the depth."""
 
     def __init__(self, read: ReadRows, fill: Fill, pixel: Value, most: Value, target: Value) -> None:
-        self._read, self._fill, self._code, self._target = read, fill, read.code, target
+        self._read = read
+        self._fill = fill
+        self._code = read.code
+        self._target = target
         self._job = job = _WindowSource.at(read.source)
         line, x = pixel // job.across.outputs, pixel % job.across.outputs
         self.count = (job.across.outputs - x).min(most)
@@ -60,7 +63,9 @@ class _PixelSpan:
 
     def gather(self) -> None:
         """Copies the windows one *run* at a time: a whole row of the window if its taps adjoin, or else one tap."""
-        job, code, read = self._job, self._code, self._read
+        job = self._job
+        code = self._code
+        read = self._read
         across, end_k = job.across, read.first_k + read.depth
         taps = (job.taps_adjoin != 0).select(across.taps, 1)
         run_length, runs_per_row = taps * job.channels, across.taps // taps

@@ -24,7 +24,10 @@ _TALL = 4  # with this many times more rows than columns, two threads get two bl
 _WORTHWHILE_BALANCE = 95  # rows are split if that leaves the busiest thread under this percentage of its work
 
 # How many of each are handled in one cycle.
-_WEIGHTS_PACKED, _WEIGHTS_READ, _VALUES_COPIED, _RESULTS_STORED = 8, 32, 16, 4
+_WEIGHTS_PACKED = 8
+_WEIGHTS_READ = 32
+_VALUES_COPIED = 16
+_RESULTS_STORED = 4
 
 _PASSES_TO_ARRANGE = 4  # arranging A takes as long as this many copies
 _CYCLES_PER_ARRANGED_ROW = 24  # from Zen 3
@@ -68,7 +71,9 @@ def _busiest(size: int, unit: int, threads: int) -> int:
 
 
 def plan_product(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
-    m, n, depth = shape.m, shape.n, round_up(slice_depth(shape.k), micro.depth_unit)
+    m = shape.m
+    n = shape.n
+    depth = round_up(slice_depth(shape.k), micro.depth_unit)
     cycles = product_cycles(micro, shape)
     sharing = sharing_of_two(cycles, machine.threads, shape.matrices)
     most_rows, row_unit = (larger(rows // shape.planes, 1) for rows in micro.block_rows(depth, machine.l2_bytes))
@@ -113,7 +118,9 @@ def suits_streaming(micro: Microkernel, shape: Shape, transposed: bool) -> bool:
 
 
 def plan_stream(micro: Microkernel, shape: Shape, machine: Machine) -> Blocks:
-    m, n, width = shape.m, shape.n, micro.isa.vector_bytes
+    m = shape.m
+    n = shape.n
+    width = micro.isa.vector_bytes
     passes = m * shape.planes + 1  # over B; one is for its column sums
     multiplying = passes * shape.k * larger(n, _MOST_STREAMED_ROWS) // (2 * width)
     cycles = shape.matrices * (multiplying + m * (n + _CYCLES_PER_STREAMED_ROW) + _CYCLES_PER_MATRIX)

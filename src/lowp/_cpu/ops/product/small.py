@@ -13,8 +13,11 @@ from lowp._cpu.ops.stage import StageCode, StageKind
 from lowp._cpu.program import Array, Code, Dispatch, Late, Machine, Scratch, Task
 
 # Tuned on Zen 5.
-_LEAST_MATRICES, _MOST_PRODUCTS, _MOST_VALUES = 16, 1024, 512
-_PRODUCTS_PER_CYCLE, _VALUES_PER_CYCLE = 8, 4
+_LEAST_MATRICES = 16
+_MOST_PRODUCTS = 1024  # in one matrix product
+_MOST_VALUES = 512  # in its two operands
+_PRODUCTS_PER_CYCLE = 8
+_VALUES_PER_CYCLE = 4
 
 
 class _Operand(Record):
@@ -83,7 +86,10 @@ class SmallTask(Task):
 
 def small_products(module: Module, isa: Isa, kind: StageKind) -> None:
     task = SmallTask.define(module)
-    code, job, terms, width = task.code, task.job, task.job.terms, isa.vector_bytes
+    code = task.code
+    job = task.job
+    terms = job.terms
+    width = isa.vector_bytes
     at = Position(job.grid, EpilogueAxis, task.index)
     block = Block.find(at, terms, job.out)
     a_zero = block.a_zero(terms, 0)
@@ -118,7 +124,9 @@ def suits(path: Walk, a: Array, k: int, n: int, epilogue: Epilogue) -> bool:
 
 
 def lower(isa: Isa, machine: Machine, path: Walk, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Dispatch:
-    (inner, *outer), m, (k, n) = path.axes, path.m, b.layout.shape[-2:]
+    inner, *outer = path.axes
+    m = path.m
+    k, n = b.layout.shape[-2:]
     matrix_cycles = m * k * n // _PRODUCTS_PER_CYCLE + (m + n) * k // _VALUES_PER_CYCLE + 2 * m * n
     batches = path.matrices // inner["length"]
     cycles = path.matrices * matrix_cycles

@@ -45,10 +45,18 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
     A ragged last vector starts early, overlapping its neighbour, so `sums` needs a vector's columns free before it.
     """
     function = Stream.define(module, "along_rows")
-    code, a, a_stride, b, b_stride = function.code, function.a, function.a_stride, function.b, function.b_stride
+    code = function.code
+    a = function.a
+    a_stride = function.a_stride
+    b = function.b
+    b_stride = function.b_stride
     sums, sums_stride = function.sums, function.sums_stride
-    rows, depth, columns = function.rows, function.depth, function.columns
-    width, vector, last = isa.vector_bytes, I32 * isa.lanes, columns - isa.vector_bytes
+    rows = function.rows
+    depth = function.depth
+    columns = function.columns
+    width = isa.vector_bytes
+    vector = I32 * isa.lanes
+    last = columns - isa.vector_bytes
     needs_column_sums, all_rows = function.sums_columns != 0, rows + function.sums_columns
     with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
         (sums + row * sums_stride + I32.size * column).store(code.value(0, I32 * width))
@@ -92,18 +100,23 @@ def along_rows(module: Module, isa: Isa, flips: bool) -> Stream:
     # `quads` left the columns in the instruction set's own order. This also moves a ragged last vector into place.
     with code.loop(0, all_rows) as row, code.loop(0, columns, width) as column:
         line = sums + row * sums_stride
-        (line + I32.size * column.min(last)).store(
-            (line + I32.size * column).load(I32 * width).shuffle(isa.natural_order())
-        )
+        target = line + I32.size * column.min(last)
+        target.store((line + I32.size * column).load(I32 * width).shuffle(isa.natural_order()))
     return function
 
 
 def along_columns(module: Module, isa: Isa, flips: bool) -> Stream:
     """For a B whose columns are contiguous, and at least a vector deep. It takes four columns at a time."""
     function = Stream.define(module, "along_columns")
-    code, a, a_stride, b, b_stride = function.code, function.a, function.a_stride, function.b, function.b_stride
+    code = function.code
+    a = function.a
+    a_stride = function.a_stride
+    b = function.b
+    b_stride = function.b_stride
     sums, sums_stride = function.sums, function.sums_stride
-    rows, depth, columns = function.rows, function.depth, function.columns
+    rows = function.rows
+    depth = function.depth
+    columns = function.columns
     width, last = isa.vector_bytes, depth - isa.vector_bytes
     # The last vector ends where the columns do, and skips the bytes that its neighbour has counted.
     unseen = (code.constant(I8, range(width)) >= (-depth & width - 1).to(I8)).to(I8)

@@ -20,7 +20,9 @@ class Columns(NamedTuple):
         return self.first.code.constant(I32, range(self.lanes)) < self.present.to(I32)
 
     def load(self, row: Value, element: Type) -> Value:
-        code, place, vector = row.code, row + self.first * element.size, element * self.lanes
+        code = row.code
+        place = row + self.first * element.size
+        vector = element * self.lanes
         if self.present is None:
             return place.load(vector)
         if self.isa.masks_stores:

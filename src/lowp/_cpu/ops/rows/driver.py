@@ -68,8 +68,13 @@ class KernelCode:
     """Writes one task's code. A value that is the same in all columns is held in every lane of one vector."""
 
     def __init__(self, task: RowsTask, at: Position, isa: Isa, expression: Expression, polls: bool) -> None:
-        self.code, self.isa, self.expression, job = task.code, isa, expression, task.job
-        self.nodes, self.passes, self.width = expression.nodes, Passes(expression), widest(isa, expression)
+        self.code = task.code
+        self.isa = isa
+        self.expression = expression
+        job = task.job
+        self.nodes = expression.nodes
+        self.passes = Passes(expression)
+        self.width = widest(isa, expression)
         self.at, self.constants = at, job.constants
         self.pace = Pace(task, polls)
         count = len(expression.operands)

@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 LANES = 16  # of a reduction; the order of a sum of floats depends on it
 REDUCTIONS = ("sum", "max", "min")
-SAME, NEXT, STRIDED = "same", "next", "strided"  # which element of an operand the next column has
+
+# Which element of an operand the next column has.
+SAME = "same"
+NEXT = "next"
+STRIDED = "strided"
 
 
 class ExpressionNode(NamedTuple):

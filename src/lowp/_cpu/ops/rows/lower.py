@@ -29,7 +29,9 @@ class RowKernel:
         passes, nodes = Passes(expression), expression.nodes
         self._codes = {polls: Code(driver.row_kernel, isa, (expression, polls)) for polls in (False, True)}
         self._sequel_code = Code(sequel.layer_then_rows, isa, (expression,))
-        self._across, self._reduces, self._passes = expression.across, expression.reduces, passes.count
+        self._across = expression.across
+        self._reduces = expression.reduces
+        self._passes = passes.count
         self._width = driver.widest(isa, expression)
         self._kept_bytes = [np.dtype(nodes[index].dtype).itemsize for index in passes.kept]
         self._lane_sums = len(driver.lane_sums(expression))

@@ -35,7 +35,9 @@ class Primitives:
     """On operands of one `dtype`. Each public method is the primitive of that name."""
 
     def __init__(self, isa: Isa, dtype: str) -> None:
-        self._isa, self._is_real, self._is_signed = isa, dtype == "float32", dtype not in ("uint8", "bool")
+        self._isa = isa
+        self._is_real = dtype == "float32"
+        self._is_signed = dtype not in ("uint8", "bool")
         self._is_half = dtype == "float16"
 
     def apply(self, primitive: str, operands: Sequence[Value], result: str) -> Value:

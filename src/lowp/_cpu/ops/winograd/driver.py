@@ -109,7 +109,8 @@ class WinogradTask(Task):
 
 def _fill_tables(job: Patches, patch: Value) -> None:
     """For each of a patch's pixels: where its bytes are, and what to XOR them with once they are widened."""
-    code, (image, y, x) = patch.code, job.corner(patch)
+    code = patch.code
+    image, y, x = job.corner(patch)
     top, left = y - job.down.padding, x - job.across.padding
     columns = code.constant(I64, range(_TABLE_WIDTH)) + left
     column_inside, offsets = (columns >= 0) & (columns < job.across.length), columns * job.images.pixel_stride
@@ -147,7 +148,9 @@ def _transform_patch(isa: Isa, job: Patches, target: Value) -> None:
 
 def winograd_driver(module: Module, micro: RegisterTile) -> None:
     task = WinogradTask.define(module)
-    code, job, patches = task.code, task.job, task.job.panels.patches
+    code = task.code
+    job = task.job
+    patches = job.panels.patches
     at = Position(job.grid, Axis, task.index)
     with code.when(job.held.key != at.row), code.loop(0, at.rows) as index:
         _fill_tables(patches, at.row + index)
@@ -174,7 +177,10 @@ def tile_heights(micro: RegisterTile, strips: int) -> range:
 def winograd_multiply(module: Module, micro: RegisterTile, strips: int) -> None:
     """Each position is a product of its own. Its tiles share out the prefetching of the next one's weights."""
     function = WinogradMultiply.define(module)
-    code, job, patches, isa = function.code, function.job, function.job.patches, micro.isa
+    code = function.code
+    job = function.job
+    patches = job.patches
+    isa = micro.isa
     row_bytes, heights = I32.size * strips * micro.strip_columns, tile_heights(micro, strips)
     positions, step_bytes = patches.slices * POSITIONS, micro.depth_step * strips * micro.strip_columns
     prefetch_stride = code.value(step_bytes).parts(function.patches.parts(heights[0]))
@@ -205,7 +211,10 @@ def winograd_multiply(module: Module, micro: RegisterTile, strips: int) -> None:
 def winograd_output(module: Module, isa: Isa, kind: StageKind, wide: bool, vectors: int) -> None:
     """Turns each patch's sums back into 4 x 4 pixels, adds up its slices, and stores the results."""
     function = WinogradOutput.define(module)
-    code, job, patches, vector = function.code, function.job, function.job.patches, I32 * isa.lanes
+    code = function.code
+    job = function.job
+    patches = job.patches
+    vector = I32 * isa.lanes
     row_bytes, epilogue = vectors * vector.size, ColumnwiseCode(isa, kind, wide, job.epilogue, vectors)
     starts = code.stack(row_bytes)
     for number, values in enumerate(epilogue.first_sums(function.column)):

@@ -26,10 +26,16 @@ MOST_PACKED_BYTES = 32 << 20
 _MOST_SLICES = 8
 _LARGEST_INPUT = 255  # inputs are made unsigned bytes
 _IN_BOTH_HALVES = 0x10001  # multiplying an int16 by this fills 32 bits with two of it
-# Tuned on Zen 5.
 _PANELS_THAT_BALANCE = 4  # for each thread; more than this are shared well enough even if they do not divide evenly
-_BLOCK_SHARE_OF_L2, _LEAST_BLOCK_PATCHES, _MOST_BLOCK_PATCHES, _PATCH_UNIT = 2, 12, 30, 2
-_CYCLES_PER_INPUT_VECTOR, _CYCLES_PER_OUTPUT_VECTOR, _CYCLES_PER_PATCH = 130, 160, 150
+
+# Tuned on Zen 5.
+_BLOCK_SHARE_OF_L2 = 2  # a block's scratch aims at the level 2 cache divided by this
+_LEAST_BLOCK_PATCHES = 12
+_MOST_BLOCK_PATCHES = 30
+_PATCH_UNIT = 2
+_CYCLES_PER_INPUT_VECTOR = 130
+_CYCLES_PER_OUTPUT_VECTOR = 160
+_CYCLES_PER_PATCH = 150
 
 
 class WinogradForm(NamedTuple):
@@ -110,7 +116,9 @@ def prove(form: WinogradForm, centred: np.ndarray, padding: int) -> WinogradForm
 
 
 def _plan(form: WinogradForm, machine: Machine, out_shape: tuple[int, ...], bytes_per_patch: int) -> Blocks:
-    micro, patches, cycles = form.micro, patch_count(out_shape), form.cycles(out_shape)
+    micro = form.micro
+    patches = patch_count(out_shape)
+    cycles = form.cycles(out_shape)
     sharing = sharing_of_two(cycles, machine.threads)
     cached = machine.l2_bytes // _BLOCK_SHARE_OF_L2 // bytes_per_patch
     most = min(max(cached, _LEAST_BLOCK_PATCHES), _MOST_BLOCK_PATCHES)
@@ -142,7 +150,10 @@ def lower(
     out: Array,
 ) -> Dispatch:
     """`x` is bytes with adjoining channels. They are made unsigned, and `padding` is the zero point after that."""
-    micro, isa, kind, (_, height, width, _) = form.micro, form.micro.isa, epilogue.stage.kind, out.layout.shape
+    micro = form.micro
+    isa = micro.isa
+    kind = epilogue.stage.kind
+    _, height, width, _ = out.layout.shape
     position_stride = round_up(form.depth, isa.vector_bytes)
     widest = min(round_up(form.n, micro.strip_columns), micro.tile_columns)  # of the panels, in columns
     inputs_stride = _odd_lines(form.slices * POSITIONS * position_stride)

@@ -24,14 +24,19 @@ def of_weights(g: Sequence[Any]) -> list[Any]:
 
 def of_inputs(d: Sequence[Any]) -> list[Any]:
     even, odd = d[4] - d[2], d[3] - d[1]
-    far_even, far_odd, twice_odd = d[4] - (d[2] << 2), d[3] - (d[1] << 2), odd + odd
+    far_even = d[4] - (d[2] << 2)
+    far_odd = d[3] - (d[1] << 2)
+    twice_odd = odd + odd
     first, last = ((d[0] - d[2]) << 2) + even, d[5] - d[3] - (odd << 2)
     return [first, far_even + far_odd, far_even - far_odd, even + twice_odd, even - twice_odd, last]
 
 
 def of_sums(m: Sequence[Any]) -> list[Any]:
     """The last of `m` counts four times, as `of_weights` scales it by 6 where the others have 24."""
-    near_sum, near_difference, far_sum, far_difference = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    near_sum = m[1] + m[2]
+    near_difference = m[1] - m[2]
+    far_sum = m[3] + m[4]
+    far_difference = m[3] - m[4]
     twice = far_difference + far_difference
     return [
         m[0] + near_sum + far_sum,
