@@ -194,7 +194,9 @@ class _Tensors:
     """A file's tensors. Records may not multiply its size by naming one of them many times."""
 
     def __init__(self, entries: dict[str, dict[str, Any]], file_bytes: int) -> None:
-        self._entries, self._bytes_read, self.file_bytes = entries, 0, file_bytes
+        self._entries = entries
+        self._bytes_read = 0
+        self.file_bytes = file_bytes
 
     def read(self, key: Any, checksum: Any) -> np.ndarray:
         if not isinstance(key, str) or key not in self._entries:

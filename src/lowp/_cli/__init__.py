@@ -21,7 +21,9 @@ _COMMANDS = {
     "matmul": matmul,
     "bench": bench,
 }
-_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_FAILED = 1
+_MISUSED = 2
+_INTERRUPTED = 130
 _FAILURES = ImportError, IndexError, MemoryError, OSError, OverflowError, RuntimeError, TypeError, ValueError
 
 

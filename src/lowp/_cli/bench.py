@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f".onnx or .tflite files, or else {SHAPE_FORMS}; default: the standard products",
     )
     bench_options.add_arguments(parser, f"{','.join(bench_models.PEERS)} for models, or of {','.join(PEERS)}")
-    models, shapes = parser.add_argument_group("for models"), parser.add_argument_group("for shapes")
+    models = parser.add_argument_group("for models")
+    shapes = parser.add_argument_group("for shapes")
     models.add_argument(
         "--size",
         action="append",
@@ -46,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _measure(shapes: list[ProductShape], args: argparse.Namespace) -> dict[str, Any]:
-    kernel, threads, rounds = choose_kernel(args.kernel).name, bench_options.threads(args), bench_options.rounds(args)
+    kernel = choose_kernel(args.kernel).name
+    threads = bench_options.threads(args)
+    rounds = bench_options.rounds(args)
     held_to_avx2 = args.kernel == "avx2" and lowp.kernels()[0] != "avx2"
     peers = bench_options.choose_peers(args.peers, {name: peer.lacks for name, peer in PEERS.items()})
     if held_to_avx2:

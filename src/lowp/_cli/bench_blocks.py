@@ -27,7 +27,9 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     shapes = {text: _sizes(text) for text in args.shapes or SHAPES}
     lacks = {name: environment.lacking(*peer.packages) for name, peer in PEERS.items() if args.bits in peer.bits}
     peers = bench_options.choose_peers(args.peers, lacks)
-    threads, rounds, rows = bench_options.threads(args), bench_options.rounds(args), list[dict[str, Any]]()
+    threads = bench_options.threads(args)
+    rounds = bench_options.rounds(args)
+    rows = list[dict[str, Any]]()
     lowp.set_num_threads(threads)
     for text, (m, k, n) in tqdm(shapes.items(), unit="shape", leave=False):
         results = race(BlockCase.random(m, k, n, args.bits), peers, threads=threads, rounds=rounds)

@@ -43,9 +43,11 @@ def _cublas_seconds(torch: Any, m: int, k: int, n: int, dtype: str) -> float:
     """Times cuBLAS with whichever layout of B is faster, since a prepared layer can choose too."""
     from lowp.gpu._timing import best_seconds, operands
 
-    (a, b), product = operands(m, k, n, dtype), torch.matmul
+    a, b = operands(m, k, n, dtype)
+    product = torch.matmul
     if dtype == "int8":  # torch takes no smaller or odder shapes
-        a, b = np.pad(a, ((0, max(32 - m, 0)), (0, -k % 16))), np.pad(b, ((0, -k % 16), (0, -n % 16)))
+        a = np.pad(a, ((0, max(32 - m, 0)), (0, -k % 16)))
+        b = np.pad(b, ((0, -k % 16), (0, -n % 16)))
         product = torch._int_mm
     left, by_columns = torch.from_numpy(a).cuda(), torch.from_numpy(b.T.copy()).cuda().T
     layouts = [by_columns] if dtype == "int8" else [by_columns, by_columns.contiguous()]
@@ -61,7 +63,8 @@ def measure(shapes: list[ProductShape]) -> dict[str, Any]:
             raise ValueError(f"--gpu takes shapes MxKxN, not the convolution {shape.name!r}")
     rows = []
     for shape, dtype in tqdm(list(itertools.product(shapes, _DTYPES)), unit="product", leave=False):
-        (m, k), n = shape.a, shape.columns
+        m, k = shape.a
+        n = shape.columns
         timing, billions = time_product(m, k, n, np.dtype(dtype)), 2 * m * k * n / 1e9
         torch = _torch_with_cublas(timing["adapter"])
         rows.append(

@@ -127,7 +127,8 @@ def run(args: argparse.Namespace) -> None:
     on_device = None if args.device is None else check_device.rows(args.model, feeds, args.device)
     rows = compare.layers(path, session, feeds, peers)
     rows = rows if on_device is None else check_device.merged(on_device, rows)
-    runtimes, faulty = peers if on_device is None else [check_device.DEVICE, *peers], check_device.differing(rows)
+    runtimes = peers if on_device is None else [check_device.DEVICE, *peers]
+    faulty = check_device.differing(rows)
     if args.json:
         versions = environment.versions(RUNTIMES[name].package for name in peers)
         first = {} if on_device is None else {"first_difference": faulty[0]["name"] if faulty else None}

@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", args.name):
         raise ValueError(f"--name must be a letter and then letters, digits or _, as in C, not {args.name!r}")
     threads = check_integer("--threads", args.threads, (1, MAX_THREADS))
-    target, sizes = choose_target(args.target, args.kernel), dict(map(parse_size, args.size or ()))
+    target = choose_target(args.target, args.kernel)
+    sizes = dict(map(parse_size, args.size or ()))
     graph = fixed_graph(open_session(args.model), sizes)
     exported = build(graph, target, args.name, threads, Path(args.model).name)
 

@@ -160,7 +160,8 @@ def _shaped(values: np.ndarray, wanted: Wanted) -> np.ndarray:
 
 def _sample_doubts(table: np.ndarray, wanted: Wanted) -> list[str]:
     """A free size takes up any number of values, so only a table's lines can show that it has a column too many."""
-    shape, (rows, width) = list(wanted.shape or ()), table.shape
+    shape = list(wanted.shape or ())
+    rows, width = table.shape
     if shape.count(None) != 1 or rows == 1:
         return []
     sample = math.prod(size or 1 for size in shape[shape.index(None) :])

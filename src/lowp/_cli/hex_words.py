@@ -70,7 +70,9 @@ def read_hex(text: str, dtype: np.dtype) -> Parsed:
     if re.fullmatch(rf"(?:[0-9a-fA-F]{{{2 * dtype.itemsize}}}\r?\n|//[^\n]*\n)++", text):
         content = bytes.fromhex(re.sub("//.*", "", text))
         return Parsed(np.frombuffer(content, dtype.newbyteorder(">")).astype(dtype), [])
-    patterns, widths, bits = list[int](), set(), 8 * dtype.itemsize
+    patterns = list[int]()
+    widths = set()
+    bits = 8 * dtype.itemsize
     written_bits, doubts = 0, list[str]()
     for words in _lines(text, dtype):
         widths.add(len(words))

@@ -113,7 +113,8 @@ def _image(port: Port, shape: list[int | None], path: str, args: argparse.Namesp
     order, sizes = _image_axes(name, shape)
     if args.pixels is None and port.dtype != np.uint8:
         raise _ask_for_pixels(port, path)
-    pixels, (mean, std) = _decoded(name, path, sizes, args.resize), args.pixels or Pixels()
+    pixels = _decoded(name, path, sizes, args.resize)
+    mean, std = args.pixels or Pixels()
     if not {len(mean), len(std)} <= {0, 1, pixels.shape[2]}:
         raise ValueError(f"--pixels has values for {max(len(mean), len(std))} channels, but {name} has {sizes['C']}")
     values: np.ndarray = pixels

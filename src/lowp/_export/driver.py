@@ -103,7 +103,10 @@ def _queue(run: ExportedRun, seat: Operand) -> SeatQueue:
 
 def _copy_job(code: ir.Function, run: ExportedRun, seat: Value) -> Value:
     """This thread's own copy of the step's job, with every address filled in."""
-    step, slots, data, job = run.step, run.slots, _symbol(code, DATA_SYMBOL), seat + JOB_AT
+    step = run.step
+    slots = run.slots
+    data = _symbol(code, DATA_SYMBOL)
+    job = seat + JOB_AT
     words, count = data + _field(step, STEP, "job_at"), _field(step, STEP, "words")
     with code.loop(0, count, _WORDS_AT_ONCE) as word:
         (job + WORD * word).store((words + I32.size * word).load(I32 * _WORDS_AT_ONCE).to(I64))
@@ -123,7 +126,9 @@ def _define_work(module: Module, architecture: str) -> SeatWork:
     poll.code.leave(Worker.at(poll.worker).stop.atomic_load() != 0)
 
     function = SeatWork.define(module, "lowp.work")
-    code, run, seat = function.code, function.run, function.arguments["seat"].to(I64)
+    code = function.code
+    run = function.run
+    seat = function.arguments["seat"].to(I64)
     job, threads = _copy_job(code, run, _queue(run, seat).pointer), run.threads
     worker = OwnWorker.local(code, poll=poll, stop=run.address("stop"))
     task = Task.at((run.slots + WORD * _field(run.step, STEP, "task_slot")).load(PTR))
@@ -154,7 +159,8 @@ def _define_follow(module: Module, work: SeatWork) -> Follow:
     code, run = function.code, function.run
     with code.loop(0, function.steps) as number:
         step = function.first_step + number * STEP.itemsize
-        tasks, threads = _field(step, STEP, "tasks"), _field(step, STEP, "threads").min(function.threads)
+        tasks = _field(step, STEP, "tasks")
+        threads = _field(step, STEP, "threads").min(function.threads)
         run.set(step=step, threads=threads)
         alone, together = code.either(threads == 1)
         with alone:
@@ -172,7 +178,9 @@ class Driver:
     """Writes the public functions into `module`."""
 
     def __init__(self, interface: CInterface, contents: ExportedModel, target: ExportTarget) -> None:
-        self.module, self._interface, self._contents = Module(), interface, contents
+        self.module = Module()
+        self._interface = interface
+        self._contents = contents
         self._check_cpu = define_cpu_check(self.module, target.architecture, target.kernel.for_bytes.features)
         self._follow = _define_follow(self.module, _define_work(self.module, target.architecture))
         for symbol in contents.slots.values():

@@ -103,8 +103,10 @@ def _literal(values: Sequence[str] | str) -> str:
 
 
 def _describe(prefix: str, role: str, port: Port) -> str:
-    macro, shape = f"#define {prefix}_{role.upper()}", [size for size in port.shape or () if isinstance(size, int)]
-    facts, lines = [f"{port.dtype}", f"shape {shape}"], [f"{macro}_ELEMENTS {math.prod(shape)}"]
+    macro = f"#define {prefix}_{role.upper()}"
+    shape = [size for size in port.shape or () if isinstance(size, int)]
+    facts = [f"{port.dtype}", f"shape {shape}"]
+    lines = [f"{macro}_ELEMENTS {math.prod(shape)}"]
     if port.dtype == np.float16:
         facts[0] += " as its bits"
     if port.scale is None or port.zero_point is None:
@@ -122,7 +124,8 @@ def header(
     interface: CInterface, target: ExportTarget, model: str, inputs: Sequence[Port], outputs: Sequence[Port]
 ) -> str:
     prefix, together = interface.name.upper(), interface.together
-    roles, ports = [*_roles("input", len(inputs)), *_roles("output", len(outputs))], [*inputs, *outputs]
+    roles = [*_roles("input", len(inputs)), *_roles("output", len(outputs))]
+    ports = [*inputs, *outputs]
     qualifiers = ["const "] * len(inputs) + [""] * len(outputs)
     arrays = (f"{const}{_c_type(port)} *{role}, " for const, port, role in zip(qualifiers, ports, roles, strict=True))
     least_shared = interface.workspace_bytes - min(together.threads, 2) * together.seat_bytes

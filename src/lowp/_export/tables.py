@@ -137,7 +137,9 @@ class Tables:
         )
 
     def _step(self, task_slot: int, tasks: int, threads: int, job: Sequence[tuple[int | None, int]]) -> tuple[int, ...]:
-        words, shared, own = [], list[tuple[int, int, int]](), list[tuple[int, int, int]]()
+        words = []
+        shared = list[tuple[int, int, int]]()
+        own = list[tuple[int, int, int]]()
         for index, (slot, value) in enumerate(job):
             if not INT32[0] <= value <= INT32[1]:
                 if slot is not None:

@@ -23,10 +23,12 @@ def round_runs(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @in_default_float_mode
 def block_product(x: np.ndarray, weights: BlockArrays, bias: np.ndarray | None) -> np.ndarray:
-    (k, n), segment = weights.shape, weights.segment
+    k, n = weights.shape
+    segment = weights.segment
     with np.errstate(all="ignore"):
         x_codes, steps = round_runs(x.astype(np.float32).reshape(math.prod(x.shape[:-1]), k))
-        codes, (scale, *offset) = weights.integers().astype(np.float32), weights.terms(segment)
+        codes = weights.integers().astype(np.float32)
+        scale, *offset = weights.terms(segment)
         total = np.full((len(x_codes), n), 0 if bias is None else bias, np.float32)
         for index, first in enumerate(range(0, codes.shape[1], segment)):
             span, step = slice(first, first + segment), steps[:, first // RUN, None]

@@ -102,7 +102,9 @@ def _unrepeated(x: Tensor, axis: int) -> Tensor:
         return build.transpose(_unrepeated(x.inputs[0], x.op.axes[axis]), x.op.axes)
     if not isinstance(source.op, ops.Broadcast):
         return _unrepeated(source, axis) if source is not x and source.shape == x.shape else x
-    (single,), before, after = source.inputs, x.shape[:axis], x.shape[axis + 1 :]
+    (single,) = source.inputs
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
     if source.shape == x.shape and single.shape == (*before, 1, *after):
         return single
     if source.ndim == single.ndim == x.ndim + 1 and single.shape == (*before, source.shape[axis], 1, *after):
@@ -193,7 +195,8 @@ class _Finder:
     def _transposed(self, keys: Tensor) -> Tensor:
         """From columns to rows, by undoing the graph's own transpose if it has one."""
         keys = self._unscaled(keys)
-        source, (*batch, depth, length) = _unshaped(keys), keys.shape
+        source = _unshaped(keys)
+        *batch, depth, length = keys.shape
         swapped = (*range(keys.ndim - 2), keys.ndim - 1, keys.ndim - 2)
         if not isinstance(source.op, ops.Transpose) or source.shape[-2:] != (depth, length):
             return build.transpose(keys, swapped)

@@ -81,7 +81,9 @@ def _next_column(stride: Size, dtype: np.dtype) -> str:
 def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) -> tuple[cpu.Expression, cpu.Constant]:
     """The loop as a row kernel's expression, and the constants that it reads."""
     numbers = {term: number for number, term in enumerate(loop.terms)}
-    nodes, constants, loads = [], bytearray(), 0
+    nodes = []
+    constants = bytearray()
+    loads = 0
     for term in loop.terms:
         slot = loads if term.source else 0 if term.values is None else len(constants)
         inputs = tuple(map(numbers.__getitem__, term.inputs))

@@ -44,7 +44,9 @@ class Model:
         trace: Trace | None = None,
         numbers: Sequence[Size] = (),
     ) -> None:
-        self.inputs, self.outputs, self._numbers = tuple(inputs), tuple(outputs), tuple(numbers)
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self._numbers = tuple(numbers)
         self._trace = trace or Trace()
         self._lowerings: Cache[tuple[cpu.Kernel, int], Lowering] = Cache(2)
         self._plans: Cache[int, tuple[cpu.Team | None, cpu.BoundPlan]] = Cache(MAX_PLANS)

@@ -13,8 +13,13 @@ import numpy as np
 
 from lowp._spec.checks import limits
 
-BOOL, INT8, UINT8, INT16 = np.dtype(bool), np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16)
-INT32, INT64, FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
+BOOL = np.dtype(bool)
+INT8 = np.dtype(np.int8)
+UINT8 = np.dtype(np.uint8)
+INT16 = np.dtype(np.int16)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
 NARROW = (INT8, UINT8, INT16)
 INTEGERS = (*NARROW, INT32, INT64)
 NUMBERS = (*INTEGERS, FLOAT32)

@@ -134,7 +134,9 @@ class Runner:
     """Threads may share it. With no `content`, nothing goes to disk. A `team` overrides the count of threads."""
 
     def __init__(self, format: ModelFormat, content: Content | None = None, team: cpu.Team | None = None) -> None:
-        self._format, self._content, self._team = format, content, team
+        self._format = format
+        self._content = content
+        self._team = team
         self._requests: Cache[Request, _Stop] = Cache(MAX_REQUESTS)
         self._stops: WeakValueDictionary[Hashable, _Stop] = WeakValueDictionary()
         self._opened: Cache[None, _Opened] = Cache(1)
@@ -146,7 +148,9 @@ class Runner:
     def run(self, request: Request, feeds: Arrays, steps: list[Step] | None = None) -> list[Any]:
         """If there are `steps`, each one that runs is timed and added, and the state is left as it was."""
         stop: _Stop | None = self._requests.get(request) or self._requests.keep(request, self._stop(request))
-        arrays, fresh, new_legs = dict(feeds), set[str](), list[tuple[Hashable, Route, cpu.ModelPlan]]()
+        arrays = dict(feeds)
+        fresh = set[str]()
+        new_legs = list[tuple[Hashable, Route, cpu.ModelPlan]]()
         while stop is not None:
             leg = self._run_natively(stop, arrays, steps, new_legs)
             route = leg.route

@@ -47,7 +47,8 @@ class Explanation(list[Step]):
             rows.append((f"{1000 * step.seconds:.4f}", "yes" if step.native else "no", step.kernel, operators))
         width = max(len(row[2]) for row in rows)
         lines = [f"{ms:>9}  {native:6}  {kernel:{width}}  {names}".rstrip() for ms, native, kernel, names in rows]
-        total, native_steps = sum(step.seconds for step in self), sum(step.native for step in self)
+        total = sum(step.seconds for step in self)
+        native_steps = sum(step.native for step in self)
         return "\n".join([*lines, f"{1000 * total:9.4f}  in all; {native_steps} of {len(self)} steps are native"])
 
     __repr__ = __str__
@@ -84,7 +85,9 @@ class BaseSession:
         self._ports = {port.name: port for port in (*outline.inputs, *outline.optional)}
         self._optional = frozenset(port.name for port in outline.optional)
         self._output_names = tuple(port.name for port in outline.outputs)
-        self._names, self._lowp_nodes, self._runner = outline.names, tuple(outline.lowp_nodes), runner
+        self._names = outline.names
+        self._lowp_nodes = tuple(outline.lowp_nodes)
+        self._runner = runner
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
         # The last run's names, a call that declines any feeds unlike those that were checked then, and its errors.
         self._shortcut: tuple[list[str] | None, Callable[[Any], Any], Callable[[bytes], Exception]] | None = None
@@ -143,7 +146,8 @@ class BaseSession:
 
     def _request(self, names: Any, feeds: Any) -> tuple[Request, dict[str, Any]]:
         """With the checked feeds. Some may be missing, since only a format knows which the wanted tensors need."""
-        wanted, checked = self._output_names if names is None else self._check_names(names), self._check_feeds(feeds)
+        wanted = self._output_names if names is None else self._check_names(names)
+        checked = self._check_feeds(feeds)
         return Request(wanted, self._optional.intersection(checked)), checked
 
     def _check_names(self, names: Any) -> tuple[str, ...]:

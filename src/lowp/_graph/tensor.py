@@ -139,8 +139,11 @@ class Tensor:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", reflected=True)
-    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", reflected=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __rshift__ = _operator("shift_right")
+    __rrshift__ = _operator("shift_right", reflected=True)
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
     __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
 

@@ -45,7 +45,10 @@ class Crossing:
     def __init__(
         self, graph: Graph, scope: Scope, arrays: Mapping[str, Any], forms: Mapping[str, CrossingForm]
     ) -> None:
-        self._graph, self._scope, self._arrays, self._forms = graph, scope, arrays, forms
+        self._graph = graph
+        self._scope = scope
+        self._arrays = arrays
+        self._forms = forms
         self._arrived: dict[str, Any] = {}
         self._fixed: dict[str, np.ndarray] = {}
         self._symbol_names: dict[int, str] = {}

@@ -78,7 +78,8 @@ def _constant(proto: onnx.NodeProto) -> np.ndarray | None:
         return None
     if len(proto.attribute) != 1 or len(proto.output) != 1:
         raise ValueError(f"the model is not valid: its Constant {list(proto.output)} needs one value and one output")
-    (attribute,), (name,) = proto.attribute, proto.output
+    (attribute,) = proto.attribute
+    (name,) = proto.output
     if attribute.name == "sparse_value":
         return sparse_to_array(name, attribute.sparse_tensor)
     return to_array(name, attribute.t) if attribute.name == "value" else None

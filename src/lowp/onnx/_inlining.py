@@ -173,7 +173,8 @@ class _Inliner:
         copy.CopyFrom(attribute)
         if not attribute.HasField("g"):
             return
-        graph, scope = copy.g, outer._replace(tensors=outer.tensors.new_child(), depth=outer.depth + 1)
+        graph = copy.g
+        scope = outer._replace(tensors=outer.tensors.new_child(), depth=outer.depth + 1)
         self._define(_defined(graph), scope)
         sparse_values = (sparse.values for sparse in graph.sparse_initializer)
         for named in (*graph.input, *graph.output, *graph.initializer, *sparse_values):

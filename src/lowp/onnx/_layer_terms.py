@@ -131,7 +131,8 @@ def _as_images(x: np.ndarray) -> np.ndarray:
 
 def _spread(node: Node, taps: tuple[int, ...], zero_point: int, x: np.ndarray) -> np.ndarray:
     axes = window_axes(node, x.shape[2:], taps)
-    kept, spans = [slice(0, 1), *kept_parts(node, axes, x.shape[2:])], [1, *(axis.span for axis in axes)]
+    kept = [slice(0, 1), *kept_parts(node, axes, x.shape[2:])]
+    spans = [1, *(axis.span for axis in axes)]
     return Spread(zero_point, plane(axes)["stride"], spans[-2:], kept[-2:])(_as_images(x))
 
 
@@ -151,7 +152,8 @@ def _laid_out(node: Node, product: Arithmetic) -> Arithmetic:
     window = plane(window_axes(node, [1] * len(taps), taps)) | {"groups": node.attribute("group", 1)}
     filters, as_input = _as_images(w), _as_images
     if node.kind == "ConvTranspose":
-        filters, as_input = _as_images(w.swapaxes(0, 1))[:, ::-1, ::-1], partial(_spread, node, taps, zero_point)
+        filters = _as_images(w.swapaxes(0, 1))[:, ::-1, ::-1]
+        as_input = partial(_spread, node, taps, zero_point)
         window |= {"stride": (1, 1), "padding": 0}
     elif auto_pad == "SAME_UPPER":
         window["padding"] = "same"

@@ -63,9 +63,11 @@ def _before_its_transposes(x: Tensor) -> Tensor:
         case ops.Pad():
             op, inputs = ops.Pad(_reordered(op.widths), op.value), (channels_last(inputs[0]),)
         case ops.Slice():
-            op, inputs = ops.Slice(_reordered(op.starts), _reordered(op.steps)), (channels_last(inputs[0]),)
+            op = ops.Slice(_reordered(op.starts), _reordered(op.steps))
+            inputs = (channels_last(inputs[0]),)
         case ops.Reduce() if 1 not in op.axes or len(op.axes) == 1:  # so that a sum keeps its order
-            op, inputs = ops.Reduce(op.kind, tuple(new_axes[axis] for axis in op.axes)), (channels_last(inputs[0]),)
+            op = ops.Reduce(op.kind, tuple(new_axes[axis] for axis in op.axes))
+            inputs = (channels_last(inputs[0]),)
         case _:
             return x
     return channels_first(replace(x, op=op, inputs=inputs, shape=_reordered(x.shape)))

@@ -39,7 +39,9 @@ class OnnxOperations(Operations):
     """`session` has loaded `graph`. It says which nodes multiply integers, and works out the constants."""
 
     def __init__(self, graph: Graph, session: BaseSession) -> None:
-        self._graph, self._session, self._varying = graph, session, varying_names(graph)
+        self._graph = graph
+        self._session = session
+        self._varying = varying_names(graph)
         self._products = set(session.lowp_nodes)
         self._readers: dict[str, list[Node]] = {}
         for node in graph.ordered_nodes:
@@ -89,7 +91,9 @@ class OnnxOperations(Operations):
         return None
 
     def _operation(self, node: Node, tail: list[Node]) -> Operation:
-        inputs, product, codings = roles("input", node.inputs), None, {}
+        inputs = roles("input", node.inputs)
+        product = None
+        codings = {}
         outputs = roles("output", (tail[-1] if tail else node).outputs)
         if self._is_product(node):
             given = {role: name for role, name in zip(ROLES[node.proto.op_type], node.inputs, strict=False) if name}
@@ -101,7 +105,8 @@ class OnnxOperations(Operations):
             codings["output" if node.kind in QUANTIZERS else "input"] = self._coding(node.input(1), node.input(2))
         for role, name in inputs.items():
             if (source := self._graph.producers.get(name)) and source.kind in DEQUANTIZERS:
-                inputs[role], codings[role] = source.input(0), self._coding(source.input(1), source.input(2))
+                inputs[role] = source.input(0)
+                codings[role] = self._coding(source.input(1), source.input(2))
         parameters = {name: _plain(value) for name, value in node.attributes.items()}
         if tail:
             codings["output"] = self._coding(tail[-1].input(1), tail[-1].input(2))

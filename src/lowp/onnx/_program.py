@@ -156,7 +156,9 @@ class OnnxProgram:
                 stale.update(filter(None, node.outputs))
         constants = {name: value for name, value in self._constants.items() if name not in stale}
         nodes, fed = needed_by(request.wanted, self.nodes, constants)
-        needed, readers, first = set(nodes), dict[str, list[int]](), []
+        needed = set(nodes)
+        readers = dict[str, list[int]]()
+        first = []
         for number, node in enumerate(self.nodes):
             if node in needed:
                 inputs = {name for name in node.inputs if name and name not in constants}
@@ -172,7 +174,8 @@ class _Body:
     """A subgraph of a control node."""
 
     def __init__(self, program: OnnxProgram, settings: Settings) -> None:
-        self.program, self._runner = program, TalliedRunner(settings.tally, program, None, settings.team)
+        self.program = program
+        self._runner = TalliedRunner(settings.tally, program, None, settings.team)
         self._wanted = tuple(port.name for port in program.graph.outputs)
 
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:

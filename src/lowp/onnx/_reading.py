@@ -82,7 +82,9 @@ def _open(path: str, files: ExternalData) -> ModelContents:
 def _parse(file: BinaryIO, files: ExternalData) -> ModelContents:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    model_bytes, graph_bytes, initializers = bytearray(), bytearray(), {}
+    model_bytes = bytearray()
+    graph_bytes = bytearray()
+    initializers = {}
     for graph_end in _fields(file, size, _GRAPH, model_bytes):
         for tensor_end in _fields(file, graph_end, _INITIALIZER, graph_bytes):
             tensor, raw = _read_tensor(file, tensor_end)

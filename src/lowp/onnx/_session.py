@@ -85,7 +85,9 @@ class Session(BaseSession):
         return self._open(*read_with_digest(path_or_model), bits, threads)
 
     def _open(self, contents: ModelContents, digest: str, bits: int | None, threads: int | None) -> Outline:
-        self._contents, self._bits, self._threads = contents, bits, threads
+        self._contents = contents
+        self._bits = bits
+        self._threads = threads
         settings = Settings(team_of(threads), bits, Tally())
         self._format = _Unopened(contents, settings)
         digest = _store.digest(digest, bits)

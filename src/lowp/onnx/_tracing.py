@@ -88,7 +88,10 @@ class Tracer:
     """Makes one segment."""
 
     def __init__(self, program: Traceable, work: RequestWork, task: RestOfRun, arrays: Mapping[str, Any]) -> None:
-        self._program, self._work, self._task, self._scope = program, work, task, Scope()
+        self._program = program
+        self._work = work
+        self._task = task
+        self._scope = Scope()
         self._wanted = dict.fromkeys(task.request.wanted)
         self._crossing = Crossing(program.graph, self._scope, arrays, {name: form for name, _, form in task.live})
         self._unread = {name: readers for name, readers, _ in task.live}

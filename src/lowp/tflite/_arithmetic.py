@@ -60,7 +60,8 @@ def _shifts_to_output(node: TfliteNode, a: Tensor, b: Tensor) -> list[int] | Non
 
 
 def _add_or_subtract(primitive: str, options_name: str, node: TfliteNode) -> Tensor:
-    (a, b), options = _operands(node), node.options(options_name)
+    a, b = _operands(node)
+    options = node.options(options_name)
     activation = fused_activation(options)
     if a.dtype in _PLAIN:
         return _activate(apply(primitive, a, b), activation)
@@ -85,7 +86,8 @@ def _fitted_sum(primitive: str, node: TfliteNode, a: Tensor, b: Tensor, activati
     """The codes of `_rescaled_sum` in fewer instructions, if a plane gives them all."""
     lowest, highest = limits(a.dtype)
     codes = np.arange(lowest, highest + 1)
-    every_a, every_b = constant(codes[:, None], a.dtype, a.coding), constant(codes, b.dtype, b.coding)
+    every_a = constant(codes[:, None], a.dtype, a.coding)
+    every_b = constant(codes, b.dtype, b.coding)
     table = _rescaled_sum(primitive, node, every_a, every_b, activation).value
     assert table is not None
     a_zero, b_zero, y_zero = (coding.zero_point for coding in (coding_of(a), coding_of(b), node.coding))
@@ -101,7 +103,8 @@ def _fitted_sum(primitive: str, node: TfliteNode, a: Tensor, b: Tensor, activati
 
 
 def _multiply(node: TfliteNode) -> Tensor:
-    (a, b), activation = _operands(node), fused_activation(node.options("MulOptions"))
+    a, b = _operands(node)
+    activation = fused_activation(node.options("MulOptions"))
     if a.dtype in _PLAIN:
         return _activate(a * b, activation)
     multiplier = Multiplier.of(scale_of(a) * scale_of(b) / node.scale)
@@ -109,7 +112,8 @@ def _multiply(node: TfliteNode) -> Tensor:
 
 
 def _divide(node: TfliteNode) -> Tensor:
-    (a, b), activation = _operands(node, (*CODES, INT32, FLOAT32)), fused_activation(node.options("DivOptions"))
+    a, b = _operands(node, (*CODES, INT32, FLOAT32))
+    activation = fused_activation(node.options("DivOptions"))
     if a.dtype in _PLAIN:
         return _activate(a / b, activation)
     multiplier = Multiplier.of(scale_of(a) / (scale_of(b) * node.scale))

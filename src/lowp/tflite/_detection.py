@@ -89,7 +89,8 @@ def _corners(encodings: Tensor, anchors: Tensor, options: _Options) -> Tensor:
     if by_anchor.value is not None:
         by_anchor = constant(np.ascontiguousarray(by_anchor.value))
     anchor_y, anchor_x, anchor_height, anchor_width = _rows(by_anchor, 4)
-    y, x = fma(y / options.y_scale, anchor_height, anchor_y), fma(x / options.x_scale, anchor_width, anchor_x)
+    y = fma(y / options.y_scale, anchor_height, anchor_y)
+    x = fma(x / options.x_scale, anchor_width, anchor_x)
     half_height = functions.exp(height / options.h_scale) * (anchor_height * 0.5)
     half_width = functions.exp(width / options.w_scale) * (anchor_width * 0.5)
     return build.concatenate([y - half_height, x - half_width, y + half_height, x + half_width], 0)
@@ -115,7 +116,9 @@ def _suppress(scores: Tensor, corners: Tensor, options: _Options, most_per_group
         if most_per_group < options.max_detections:
             bests = select(taken < most_per_group, bests, _STRUCK_OUT)
         if groups == 1:
-            best, group, row = bests, group_numbers, left
+            best = bests
+            group = group_numbers
+            row = left
         else:
             best = build.reduce("max", bests, [0])
             group = first_true(apply("equal", bests, best), 0)
@@ -131,8 +134,12 @@ def _suppress(scores: Tensor, corners: Tensor, options: _Options, most_per_group
 
 def _post_process(node: TfliteNode) -> list[Tensor]:
     options = _options(node)
-    encodings, scores, anchors = node.input(0, _INPUTS), _before_dequantizing(node.input(1)), node.input(2, _INPUTS)
-    count, classes, slots = int(anchors.shape[0]), options.num_classes, options.max_classes_per_detection
+    encodings = node.input(0, _INPUTS)
+    scores = _before_dequantizing(node.input(1))
+    anchors = node.input(2, _INPUTS)
+    count = int(anchors.shape[0])
+    classes = options.num_classes
+    slots = options.max_classes_per_detection
     fits = anchors.shape == (count, 4) and encodings.shape[:-1] == (1, count) and encodings.shape[-1] >= 4
     if not fits or scores.shape not in [(1, count, classes), (1, count, classes + 1)]:
         raise ValueError(

@@ -122,7 +122,9 @@ class File:
     """The graph numbered `number`. Constants are views of `data`. A `signature` renames the inputs and outputs."""
 
     def __init__(self, data: bytes, number: int = 0, signature: ModelSignature | None = None) -> None:
-        self.data, self.number, self._model = data, number, tflite.Model.GetRootAs(data)
+        self.data = data
+        self.number = number
+        self._model = tflite.Model.GetRootAs(data)
         self._allowance = 4 * len(data)
         self.graph_count = self._model.SubgraphsLength()
         if self._model.Version() != 3 or not self.graph_count:
@@ -138,7 +140,8 @@ class File:
         for name, index in renamed:
             self._signature_names.setdefault(index, self._unique(name, index))
         self.tensors = [self._tensor(graph.Tensors(i), i) for i in range(graph.TensorsLength())]
-        self.inputs, self.outputs = self._indices(graph.InputsAsNumpy()), self._indices(graph.OutputsAsNumpy())
+        self.inputs = self._indices(graph.InputsAsNumpy())
+        self.outputs = self._indices(graph.OutputsAsNumpy())
         if signature:
             self.outputs = self._indices(np.array([*signature.outputs.values()], np.int64))
         if len(set(self.inputs)) < len(self.inputs):
@@ -195,7 +198,8 @@ class File:
 
     def open_shape(self, index: int) -> list[int | None]:
         """A tensor's shape, with None for each size that may vary."""
-        shape, signature = self.tensors[index].shape, vector(self.tensor_table(index).ShapeSignatureAsNumpy())
+        shape = self.tensors[index].shape
+        signature = vector(self.tensor_table(index).ShapeSignatureAsNumpy())
         if len(signature) != len(shape):
             return list(shape)
         return [None if wanted < 0 else size for size, wanted in zip(shape, signature, strict=True)]
@@ -246,7 +250,8 @@ class File:
         return f"custom operator {self._text(code.CustomCode())!r}" if kind == "CUSTOM" else kind
 
     def _operator(self, table: Any, kinds: dict[int, str]) -> FileOperator:
-        inputs, outputs = self._indices(table.InputsAsNumpy(), -1), self._indices(table.OutputsAsNumpy())
+        inputs = self._indices(table.InputsAsNumpy(), -1)
+        outputs = self._indices(table.OutputsAsNumpy())
         if (code := table.OpcodeIndex()) not in kinds:
             raise ValueError(f"it refers to operator code {code}, but has {len(kinds)}")
         return FileOperator(kinds[code], inputs, outputs, table)

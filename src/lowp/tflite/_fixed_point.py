@@ -119,7 +119,9 @@ def _half_sum(a: Tensor, b: int) -> Tensor:
 
 def log_of_sum(x: Tensor) -> Tensor:
     """From Q12, at least 1, to Q5. Powers of sqrt(2) come out, and a rational function does what is left."""
-    root_half, centre, fourth_root = fixed(0.5**0.5, 0), fixed(0.5**0.25, 0), 2**0.25
+    root_half = fixed(0.5**0.5, 0)
+    centre = fixed(0.5**0.25, 0)
+    fourth_root = 2**0.25
     zeros = apply("leading_zeros", x)
     room = apply("leading_zeros", times(x, root_half)) - 1
     unshifted = select(room < zeros, x << room, ALMOST_ONE)

@@ -103,7 +103,9 @@ def _depthwise(node: TfliteNode) -> Tensor:
 
 
 def _transposed_convolution(node: TfliteNode) -> Tensor:
-    x, w, options = node.input(2), _dynamic.signed(_products.filters(node, 0)), node.options("TransposeConvOptions")
+    x = node.input(2)
+    w = _dynamic.signed(_products.filters(node, 0))
+    options = node.options("TransposeConvOptions")
     slide = _products.transposed_geometry(node, x, w, options)
     if w.coding is None:
         assert w.value is not None

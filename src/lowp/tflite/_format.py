@@ -26,7 +26,8 @@ class TfliteFormat:
         return self._described.fetch(None, partial(describe, self._file))
 
     def outline(self) -> Outline:
-        file, (graph, _) = self._file, self._declared()
+        file = self._file
+        graph, _ = self._declared()
         return Outline(
             inputs=[port(file, index, graph) for index in file.inputs],
             outputs=[port(file, index, graph) for index in file.outputs],
@@ -48,10 +49,12 @@ class TfliteFormat:
 
     def _graph(self, shapes: Sequence[Shape]) -> tuple[Translation, Trace | None]:
         """Most models only ever meet the shapes that they declare. For any others, the open sizes are symbols."""
-        file, (declared, is_outline) = self._file, self._declared()
+        file = self._file
+        declared, is_outline = self._declared()
         if not is_outline and shapes == [each.shape for each in file.free_inputs]:
             return declared, None
-        trace, signatures = Trace(), {file.tensors[index].name: file.signatures[index] for index in file.inputs}
+        trace = Trace()
+        signatures = {file.tensors[index].name: file.signatures[index] for index in file.inputs}
         symbolic = [
             tuple(
                 size if wanted is not None else trace.symbol(f"axis {axis}={size}", size)

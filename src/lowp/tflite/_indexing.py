@@ -32,7 +32,9 @@ def first_true(is_wanted: Tensor, axis: int) -> Tensor:
 
 def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` largest values along the last axis, and their positions. Of equal ones, the first comes first."""
-    is_left, values, places = constant(np.ones(1, bool)), [], []
+    is_left = constant(np.ones(1, bool))
+    values = []
+    places = []
     for _ in range(count):
         values.append(build.reduce("max", select(is_left, x, reference.neutral("max", x.dtype)), [-1]))
         places.append(first_true(is_left & apply("equal", x, values[-1]), -1))
@@ -41,7 +43,8 @@ def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _top_k(node: TfliteNode) -> list[Tensor]:
-    x, (count,) = node.input(0, NUMBERS), node.integers(1, "count")
+    x = node.input(0, NUMBERS)
+    (count,) = node.integers(1, "count")
     if not 0 < count <= min(int(x.shape[-1]), MAX_CHOICES):
         raise Unsupported(f"for {count} of {x.shape[-1]} values")
     values, places = largest(x, count)
@@ -49,7 +52,9 @@ def _top_k(node: TfliteNode) -> list[Tensor]:
 
 
 def _gather(node: TfliteNode) -> Tensor:
-    x, indices, options = node.input(0), node.input(1, _INDICES), node.options("GatherOptions")
+    x = node.input(0)
+    indices = node.input(1, _INDICES)
+    options = node.options("GatherOptions")
     axis, shared = build.check_axis(options.Axis(), x.ndim), options.BatchDims()
     shared += indices.ndim if shared < 0 else 0
     if not shared:
@@ -57,7 +62,9 @@ def _gather(node: TfliteNode) -> Tensor:
     if not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]:
         raise ValueError(f"the shapes {x.shape} and {indices.shape} do not share {shared} axes before axis {axis}")
     # The rows of all batches are laid end to end, and each index moves to those of its own batch.
-    length, outer, own = int(x.shape[axis]), x.shape[:axis], indices.shape[shared:]
+    length = int(x.shape[axis])
+    outer = x.shape[:axis]
+    own = indices.shape[shared:]
     starts = build.reshape(positions(math.prod(map(int, outer))).cast(INT64) * length, (*outer, *[1] * len(own)))
     indices = build.reshape(indices, (*outer[:shared], *[1] * (axis - shared), *own)).cast(INT64)
     rows = select((indices >= 0) & (indices < length), starts + indices, -1)
@@ -72,7 +79,8 @@ def _gather_nd(node: TfliteNode) -> Tensor:
     rows = math.prod(map(int, x.shape[:depth]))
     row, is_valid = constant(0, INT64), constant(True)
     for axis in range(depth):
-        index, length = build.slice_axis(indices, -1, axis, axis + 1).cast(INT64), int(x.shape[axis])
+        index = build.slice_axis(indices, -1, axis, axis + 1).cast(INT64)
+        length = int(x.shape[axis])
         row, is_valid = row * length + index, is_valid & (index >= 0) & (index < length)
     chosen = build.reshape(select(is_valid, row, -1), indices.shape[:-1])
     return build.gather(build.reshape(x, (rows, *x.shape[depth:])), chosen)
@@ -84,14 +92,16 @@ def _embedding_lookup(node: TfliteNode) -> Tensor:
         return build.gather(table, indices)
     if node.dtype != FLOAT32 or table.dtype.itemsize > 1 or table.coding is None or table.coding.axis not in (None, 0):
         raise Unsupported(f"from {table.dtype} to {node.dtype}")
-    rows, scale = build.gather(table, indices).cast(INT8).cast(FLOAT32), constant(table.coding.scale)
+    rows = build.gather(table, indices).cast(INT8).cast(FLOAT32)
+    scale = constant(table.coding.scale)
     if table.coding.axis is not None:
         scale = build.gather(build.reshape(scale, (-1, *[1] * (table.ndim - 1))), indices)
     return rows * scale
 
 
 def _one_hot(node: TfliteNode) -> Tensor:
-    indices, (depth,) = node.input(0, _INDICES), node.integers(1, "depth")
+    indices = node.input(0, _INDICES)
+    (depth,) = node.integers(1, "depth")
     axis = build.check_axis(node.options("OneHotOptions").Axis(), indices.ndim + 1)
     spaced = build.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     along = build.reshape(positions(depth), (depth, *[1] * (indices.ndim - axis))).cast(indices.dtype)
@@ -117,7 +127,9 @@ def _update_slice(node: TfliteNode) -> Tensor:
         parts = build.slice_axis(x, axis, 0, start), inner, build.slice_axis(x, axis, stop, None)
         return build.concatenate([part for part in parts if part is inner or part.shape[axis]], axis)
 
-    whole, update, starts = node.input(0), node.input(1), node.integers(2, "start")
+    whole = node.input(0)
+    update = node.input(1)
+    starts = node.integers(2, "start")
     if len(starts) != whole.ndim or any(own > size for own, size in zip(update.shape, whole.shape, strict=True)):
         raise ValueError(f"it cannot put a shape of {update.shape} at {starts} in one of {whole.shape}")
     return replaced(whole, 0)

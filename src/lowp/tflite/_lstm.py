@@ -25,9 +25,15 @@ MAX_STEPS = 4096
 
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)  # the gates
 # Places among the operator's inputs. The first four each start a group with one for every gate.
-_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _NORM_WEIGHTS = 1, 5, 12, 20
+_INPUT_WEIGHTS = 1
+_RECURRENT_WEIGHTS = 5
+_BIASES = 12
+_NORM_WEIGHTS = 20
 _PEEPHOLES = {_INPUT: 9, _FORGET: 10, _OUTPUT: 11}
-_PROJECTION, _PROJECTION_BIAS, _OUTPUT_STATE, _CELL_STATE = 16, 17, 18, 19
+_PROJECTION = 16
+_PROJECTION_BIAS = 17
+_OUTPUT_STATE = 18
+_CELL_STATE = 19
 
 _GATE_SCALE = np.float32(2**-12)
 _NORM_EPSILON = 1e-8
@@ -44,7 +50,8 @@ class _Layer:
     def __init__(self, node: TfliteNode, options: Any) -> None:
         self.node, self.options = node, options
         self.gates = list(range(_FORGET if node.optional(_INPUT_WEIGHTS) is None else _INPUT, 4))
-        self.input_weights, self.recurrent_weights = self.group(_INPUT_WEIGHTS), self.group(_RECURRENT_WEIGHTS)
+        self.input_weights = self.group(_INPUT_WEIGHTS)
+        self.recurrent_weights = self.group(_RECURRENT_WEIGHTS)
         if any(w.ndim == 1 for w in self.recurrent_weights):
             raise Unsupported("with diagonal recurrent weights")
         self.cells, self.width = map(int, self.recurrent_weights[0].shape)
@@ -97,7 +104,8 @@ class _FloatLayer(_Layer):
         output = gate(_OUTPUT, cell) * activate(cell, self.options)
         if self._projection is None:
             return _State(output, cell)
-        output, bias = self._product(output, self._projection), self.node.optional(_PROJECTION_BIAS)
+        output = self._product(output, self._projection)
+        bias = self.node.optional(_PROJECTION_BIAS)
         return _State(_limited(output if bias is None else output + bias, self.options.ProjClip()), cell)
 
 
@@ -109,7 +117,8 @@ class _IntegerLayer(_Layer):
         inner = node.file.intermediates(node.operator)
         if len(inner) != 5:
             raise Unsupported(f"on int8, with {len(inner)} intermediate tensors in place of 5")
-        self._hidden, self._output = coding_of(inner[4]), coding_of(node.input(_OUTPUT_STATE, [INT8]))
+        self._hidden = coding_of(inner[4])
+        self._output = coding_of(node.input(_OUTPUT_STATE, [INT8]))
         self._scales = {gate: coding_of(inner[gate]).scale if self.has_norm else _GATE_SCALE for gate in self.gates}
         cell_scale = coding_of(node.input(_CELL_STATE, [INT16])).scale
         self._cell_bits = 15 + round(math.log2(cell_scale))  # before the point
@@ -117,7 +126,8 @@ class _IntegerLayer(_Layer):
             raise ValueError(f"its cell state's scale, {cell_scale}, must be a power of two from 2**-15 to 2**-9")
         self._cell_clip = _clip_in_codes(options.CellClip(), cell_scale, INT16)
         self._recurrent = self._gate_product(self.recurrent_weights, self._output, None, INT32)
-        self._gate_table, self._cell_table = constant(gate_table()), constant(cell_table(self._cell_bits))
+        self._gate_table = constant(gate_table())
+        self._cell_table = constant(cell_table(self._cell_bits))
         self._rows_at_once = batch if node.kind == "LSTM" or options.TimeMajor() else 1
 
     def _gate_product(
@@ -144,7 +154,8 @@ class _IntegerLayer(_Layer):
 
     def _normalized(self, y: Tensor, gate: int) -> Tensor:
         """The mean has 10 bits after the point."""
-        w, bias = self.node.input(_NORM_WEIGHTS + gate, [INT16]), self.node.input(_BIASES + gate, [INT32])
+        w = self.node.input(_NORM_WEIGHTS + gate, [INT16])
+        bias = self.node.input(_BIASES + gate, [INT32])
         mean = (build.reduce("sum", y, [-1]).cast(INT64) << 10) / self.cells
         squares = build.reduce("sum", (y * y).cast(INT64), [-1])
         variance = ((squares * (2**20 // self.cells) - mean * mean) >> 20).cast(INT32)
@@ -185,7 +196,8 @@ class _IntegerLayer(_Layer):
 
     def _projected(self, hidden: Tensor) -> Tensor:
         """Before a projection, LiteRT gives the hidden codes the opposite of their zero point."""
-        node, zero_point = self.node, -self._hidden.zero_point if self.has_projection else self._hidden.zero_point
+        node = self.node
+        zero_point = -self._hidden.zero_point if self.has_projection else self._hidden.zero_point
         codes = clip(hidden + zero_point, *limits(INT8)).cast(INT8)
         if not self.has_projection:
             return codes

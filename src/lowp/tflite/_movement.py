@@ -38,7 +38,8 @@ def _reshape(node: TfliteNode) -> Tensor:
 
 
 def _squeeze(node: TfliteNode) -> Tensor:
-    x, listed = node.input(0), vector(node.options("SqueezeOptions").SqueezeDimsAsNumpy())[:MAX_RANK]
+    x = node.input(0)
+    listed = vector(node.options("SqueezeOptions").SqueezeDimsAsNumpy())[:MAX_RANK]
     axes = [build.check_axis(axis, x.ndim) for axis in listed] or [i for i, size in enumerate(x.shape) if size == 1]
     return functions.without_axes(x, axes)
 
@@ -87,7 +88,9 @@ def _cut(x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
 
 
 def _split(node: TfliteNode) -> list[Tensor]:
-    x, (axis,), parts = node.input(1), node.integers(0, "axis"), len(node.outputs)
+    x = node.input(1)
+    (axis,) = node.integers(0, "axis")
+    parts = len(node.outputs)
     return _cut(x, axis, [int(x.shape[build.check_axis(axis, x.ndim)]) // parts] * parts)
 
 
@@ -97,7 +100,9 @@ def _split_v(node: TfliteNode) -> list[Tensor]:
 
 
 def _slice(node: TfliteNode) -> Tensor:
-    x, starts, sizes = node.input(0), node.integers(1, "start"), node.integers(2, "size")
+    x = node.input(0)
+    starts = node.integers(1, "start")
+    sizes = node.integers(2, "size")
     for axis, (length, start, size) in enumerate(zip(x.shape, starts, sizes, strict=True)):
         stop = length if size == -1 else start + size
         if not 0 <= start <= stop <= length:
@@ -109,7 +114,9 @@ def _slice(node: TfliteNode) -> Tensor:
 def _strided_slice(node: TfliteNode) -> Tensor:
     x, options = node.input(0), node.options("StridedSliceOptions")
     entries = list(zip(node.integers(1, "start"), node.integers(2, "end"), node.integers(3, "stride"), strict=True))
-    ellipsis, new, shrink = options.EllipsisMask(), options.NewAxisMask(), options.ShrinkAxisMask()
+    ellipsis = options.EllipsisMask()
+    new = options.NewAxisMask()
+    shrink = options.ShrinkAxisMask()
     axis = 0
     for position, (start, stop, step) in enumerate(entries):
         bit = 1 << position

@@ -87,14 +87,16 @@ class TfliteNode(NamedTuple):
 
     def code_range(self, activation: str) -> tuple[int, int]:
         """The output codes that an activation lets through."""
-        (scale, zero_point, _), (least, most) = self.coding, limits(self.dtype)
+        scale, zero_point, _ = self.coding
+        least, most = limits(self.dtype)
         low, high = (round_away(np.array(RANGES[activation], np.float32) / scale) + zero_point).tolist()
         return int(max(low, least)), int(min(high, most))
 
     def to_codes(self, steps: Tensor, activation: str = "NONE") -> Tensor:
         """The output that lies `steps` from its zero point."""
         zero_point = self.coding.zero_point
-        codes, bounds = steps + zero_point if zero_point else steps, self.code_range(activation)
+        codes = steps + zero_point if zero_point else steps
+        bounds = self.code_range(activation)
         if steps.dtype == INT32 and self.dtype in NARROW and bounds == limits(self.dtype):
             return codes.saturate(self.dtype)
         return clip(codes, *bounds).cast(self.dtype)

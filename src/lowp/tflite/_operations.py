@@ -65,7 +65,9 @@ def _codes(y: Declared, activation: str) -> dict[str, Any]:
 def _arithmetic(operator: FileOperator, inputs: dict[str, Declared], values: Values) -> Arithmetic:
     if (kind := operator.kind) not in _PRODUCTS:
         raise NoArithmetic
-    x, w, y = inputs["input"], inputs["weights"], inputs["output"]
+    x = inputs["input"]
+    w = inputs["weights"]
+    y = inputs["output"]
     if x.dtype not in CODES or y.dtype not in CODES or w.dtype not in EIGHT_BIT or w.coding is None:
         raise NoArithmetic
     options, stored = operator.options(_PRODUCTS[kind][0]), values(w.name)
@@ -91,7 +93,8 @@ def _arithmetic(operator: FileOperator, inputs: dict[str, Declared], values: Val
     filters = stored.transpose(3, 1, 2, 0) if kind == "DEPTHWISE_CONV_2D" else stored
     product = product._replace(weights=filters, weights_zero_point=w_zero_point if w.dtype == np.uint8 else 0)
     if kind == "TRANSPOSE_CONV":
-        window, sizes = window_of(options, filters.shape[1:3]), values(inputs["output_shape"].name)[1:3].tolist()
+        window = window_of(options, filters.shape[1:3])
+        sizes = values(inputs["output_shape"].name)[1:3].tolist()
         starts = [window.padding_for(axis, size)[0] for axis, size in enumerate(sizes)]
         kept = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         spread = Spread(product.input_zero_point, window.stride, window.size, kept)
@@ -116,7 +119,9 @@ class TfliteOperations(Operations):
     """
 
     def __init__(self, file: File, products: Collection[str], known: Collection[str]) -> None:
-        self._file, self._products, self._known = file, set(products), known
+        self._file = file
+        self._products = set(products)
+        self._known = known
         self._declared = {declared.name: declared for declared in file.tensors}
 
     def varies(self, name: str) -> bool:
@@ -135,7 +140,9 @@ class TfliteOperations(Operations):
             [self._file.tensors[index].name if index >= 0 else "" for index in indices]
             for indices in (operator.inputs, operator.outputs)
         )
-        inputs, outputs, parameters = roles("input", read), roles("output", written), _options(operator)
+        inputs = roles("input", read)
+        outputs = roles("output", written)
+        parameters = _options(operator)
         name = outputs.get("output", f"{operator.kind}#{place}")
         if operator.kind in _PRODUCTS:
             _, axes, own_roles = _PRODUCTS[operator.kind]

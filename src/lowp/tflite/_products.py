@@ -114,7 +114,9 @@ def transposed_geometry(node: TfliteNode, x: Tensor, w: Tensor, options: Any) ->
 
 
 def _transposed_convolution(node: TfliteNode) -> Tensor:
-    x, w, options = node.input(2, CODES), filters(node, 0), node.options("TransposeConvOptions")
+    x = node.input(2, CODES)
+    w = filters(node, 0)
+    options = node.options("TransposeConvOptions")
     spread = partial(functions.transposed_convolution, x, w, **transposed_geometry(node, x, w, options))
     return _convolution_codes(node, spread, x, w, _bias(node, 3), options)
 
@@ -132,7 +134,9 @@ def rows_for(x: Tensor, w: Tensor, options: Any) -> Tensor:
 
 
 def _fully_connected(node: TfliteNode) -> Tensor:
-    x, w, options = node.input(0, CODES), weights(node, 2), fully_connected_options(node)
+    x = node.input(0, CODES)
+    w = weights(node, 2)
+    options = fully_connected_options(node)
     assert w.coding is not None
     scale, activation = _real_scale(node, x, w), fused_activation(options)
     product = partial(
@@ -161,7 +165,9 @@ def adjoined(a: Tensor, b: Tensor, options: Any) -> tuple[Tensor, Tensor]:
 
 
 def _batch_matmul(node: TfliteNode) -> Tensor:
-    a, b, options = node.input(0, (INT8, INT16)), node.input(1, (INT8, INT16)), node.options("BatchMatMulOptions")
+    a = node.input(0, (INT8, INT16))
+    b = node.input(1, (INT8, INT16))
+    options = node.options("BatchMatMulOptions")
     if b.dtype not in (a.dtype, INT8) or node.dtype != a.dtype:
         raise Unsupported(f"from {a.dtype} and {b.dtype} to {node.dtype}")
     scale = scale_of(a) * scale_of(b) / node.scale

@@ -89,7 +89,8 @@ def _divided(multiplier: Multiplier, count: int) -> Multiplier:
 
 
 def _sum_or_mean(node: TfliteNode) -> Tensor:
-    x, axes = node.input(0, CODES if node.kind == "MEAN" else (*CODES, INT32, INT64)), axes_of(node)
+    x = node.input(0, CODES if node.kind == "MEAN" else (*CODES, INT32, INT64))
+    axes = axes_of(node)
     if x.dtype not in CODES:
         return finish(node, build.reduce("sum", x, axes))
     multiplier = Multiplier.of(scale_of(x) / node.scale)
@@ -106,7 +107,8 @@ def _product_of_sizes(node: TfliteNode) -> Tensor:
 
 
 def _arg_extreme(kind: Literal["max", "min"], node: TfliteNode) -> Tensor:
-    x, (axis,) = node.input(0, NUMBERS), axes_of(node)
+    x = node.input(0, NUMBERS)
+    (axis,) = axes_of(node)
     places = first_true(apply("equal", x, build.reduce(kind, x, [axis])), axis)
     return functions.without_axes(places, [axis]).cast(node.dtype)
 

@@ -42,7 +42,8 @@ class _ResizedAxis(NamedTuple):
 
 
 def _axes(node: TfliteNode, options: Any) -> tuple[_ResizedAxis, _ResizedAxis]:
-    (_, height, width, _), size = image_shape(node.input(0)), node.integers(1, "size")
+    _, height, width, _ = image_shape(node.input(0))
+    size = node.integers(1, "size")
     if len(size) != 2 or not all(1 <= side <= _MAX_SIDE for side in (height, width, *size)):
         raise ValueError(f"it resizes {[height, width]} to {size}, but each must be two sides of 1 to {_MAX_SIDE}")
     flags = options.AlignCorners(), options.HalfPixelCenters()

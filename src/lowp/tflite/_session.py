@@ -34,7 +34,10 @@ class Session(BaseSession):
         return session
 
     def _open(self, file: File, threads: int | None) -> None:
-        self._file, self._threads, team, graphs = file, threads, team_of(threads), TfliteFormat(file)
+        self._file = file
+        self._threads = threads
+        team = team_of(threads)
+        graphs = TfliteFormat(file)
         indices = [*file.inputs, *file.outputs]
         ports = [(i, file.tensors[i].name, file.tensors[i].shape, file.signatures[i]) for i in indices]
         digest = _store.digest(file.data, file.number, ports)

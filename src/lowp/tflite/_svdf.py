@@ -13,23 +13,31 @@ from lowp.tflite._floats import activate
 from lowp.tflite._node import TfliteNode, Translator, Unsupported, coding_of, scale_of
 from lowp.tflite._products import in_fixed_point
 
-_FEATURE_WEIGHTS, _TIME_WEIGHTS, _BIAS, _STATE = 1, 2, 3, 4
+_FEATURE_WEIGHTS = 1
+_TIME_WEIGHTS = 2
+_BIAS = 3
+_STATE = 4
 
 
 def _features(node: TfliteNode, x: Tensor, is_asymmetric: bool) -> Tensor:
     w = build.transpose(node.input(_FEATURE_WEIGHTS), (1, 0))
     if x.dtype == FLOAT32:
         return _dynamic.product(x, w, is_asymmetric=is_asymmetric)
-    state, product = node.input(_STATE), partial(build.product, x, w, a_zero_point=coding_of(x).zero_point)
+    state = node.input(_STATE)
+    product = partial(build.product, x, w, a_zero_point=coding_of(x).zero_point)
     return in_fixed_point(product, scale_of(x) * scale_of(w) / scale_of(state), coding=coding_of(state), dtype=INT16)
 
 
 def _svdf(node: TfliteNode) -> list[Tensor]:
-    x, options, stored = node.input(0, (INT8, FLOAT32)), node.options("SVDFOptions"), node.input(_STATE)
+    x = node.input(0, (INT8, FLOAT32))
+    options = node.options("SVDFOptions")
+    stored = node.input(_STATE)
     if x.dtype == INT8 and stored.dtype != INT16:
         raise Unsupported(f"with {stored.dtype} state")
     w = node.input(_TIME_WEIGHTS, [INT16]) if x.dtype == INT8 else _dynamic.real(node.input(_TIME_WEIGHTS))
-    (batch, _), (features, length), rank = x.shape, map(int, w.shape), options.Rank()
+    batch, _ = x.shape
+    features, length = map(int, w.shape)
+    rank = options.Rank()
     if rank < 1 or features % rank:
         raise ValueError(f"its rank, {rank}, must divide its {features} features")
     newest = build.reshape(_features(node, x, options.AsymmetricQuantizeInputs()), (batch, features, 1))

@@ -146,7 +146,8 @@ class _Walk:
 
     def loop(self, node: TfliteNode) -> list[Tensor]:
         options, values = node.options("WhileOptions"), node.all_inputs()
-        test, body = node.file.graph(options.CondSubgraphIndex()), node.file.graph(options.BodySubgraphIndex())
+        test = node.file.graph(options.CondSubgraphIndex())
+        body = node.file.graph(options.BodySubgraphIndex())
         while not self.missing:
             (goes_on,) = self._call(test, values)
             if goes_on.value is None:

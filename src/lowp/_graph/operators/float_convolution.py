@@ -128,7 +128,8 @@ def transposed_float_convolution(
     if x.ndim != 4 or any(length < 1 for length in size):
         raise ValueError(f"a transposed convolution needs NHWC images and a size over 0, not {x.shape} and {size}")
     window, groups = check_window(w.shape, stride, 0, dilation), check_groups(groups, len(w))
-    (down, across), n = window.stride, len(w) // groups
+    down, across = window.stride
+    n = len(w) // groups
     spread = _by_phase(_by_phase(w, 2, across, window.dilation[1]), 1, down, window.dilation[0])
     taps = spread.shape[1], spread.shape[3]
     filters = spread.reshape(groups, n, *spread.shape[1:]).transpose(0, 3, 5, 1, 2, 4, 6).reshape(-1, *taps, w.shape[3])

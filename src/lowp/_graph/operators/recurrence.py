@@ -44,7 +44,8 @@ def recurrence(function: CellFunction, weights: GateWeights, first: Tensor, inpu
 
     `first` is (states, rows, units), and the first of them is the hidden one. The inputs are (steps, rows, units).
     """
-    (units, columns), steps = weights.values.shape, inputs[0].shape[0]
+    units, columns = weights.values.shape
+    steps = inputs[0].shape[0]
     check_dtype("recurrent weights", weights.values.dtype, [FLOAT32] if weights.scale is None else EIGHT_BIT)
     if not 0 < units <= MOST_UNITS or columns % units or first.ndim != 3 or first.shape[2] != units:
         raise ValueError(

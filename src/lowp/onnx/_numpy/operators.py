@@ -28,7 +28,8 @@ def _batch_normalization(node: Node) -> Operator:
     """From opset 9 to 13 the evaluator mixes the batch's own statistics into an inference."""
     if any(node.outputs[1:]):
         return evaluated(node)
-    epsilon, training_mode = node.attribute("epsilon", 1e-5), node.attribute("training_mode", 0)
+    epsilon = node.attribute("epsilon", 1e-5)
+    training_mode = node.attribute("training_mode", 0)
     return standard_operator(node, 15, epsilon=epsilon, training_mode=training_mode)
 
 

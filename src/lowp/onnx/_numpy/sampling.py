@@ -44,7 +44,8 @@ def _reflected(position: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def grid_sample(node: Node) -> Operator:
-    mode, padding = node.attribute("mode", "linear").removeprefix("bi"), node.attribute("padding_mode", "zeros")
+    mode = node.attribute("mode", "linear").removeprefix("bi")
+    padding = node.attribute("padding_mode", "zeros")
     if mode not in _MODES or padding not in _PADDINGS:
         raise ValueError(f"{node} must have a mode of {_MODES} and a padding_mode of {_PADDINGS}")
     margin = 0 if node.attribute("align_corners") else 0.5  # from the outer pixels' centres to -1 and 1
@@ -66,7 +67,8 @@ def grid_sample(node: Node) -> Operator:
         if grid.ndim != x.ndim or (len(grid), grid.shape[-1]) != (len(x), x.ndim - 2):
             raise ValueError(f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}")
         coordinates = np.moveaxis(grid.astype(np.promote_types(grid.dtype, np.float32)), -1, 0)[::-1]
-        images, pixels = np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 2)), np.moveaxis(x, 1, -1)
+        images = np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 2))
+        pixels = np.moveaxis(x, 1, -1)
         total = np.zeros((), np.promote_types(x.dtype, np.float32))
         for taps in itertools.product(*map(taps_inside, coordinates, x.shape[2:])):
             weight = np.expand_dims(math.prod(tap.weight for tap in taps), -1)

@@ -55,9 +55,11 @@ def max_pool(node: Node) -> Operator:
         pixels = np.arange(math.prod(sizes)).reshape(sizes, order="F" if node.attribute("storage_order") else "C")
         images = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes))
         widths = [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)]
-        values, places = np.pad(x, widths), np.pad(images * pixels.size + pixels, widths, constant_values=-1)
+        values = np.pad(x, widths)
+        places = np.pad(images * pixels.size + pixels, widths, constant_values=-1)
         counts = _counts(axes, values.shape[2:])
-        best, at = np.zeros((*x.shape[:2], *counts), x.dtype), np.full((*x.shape[:2], *counts), -1, np.int64)
+        best = np.zeros((*x.shape[:2], *counts), x.dtype)
+        at = np.full((*x.shape[:2], *counts), -1, np.int64)
         for region in _taps(axes, counts):
             value, place = values[:, :, *region], places[:, :, *region]
             is_better = (place >= 0) & ((at < 0) | (value > best))
@@ -71,7 +73,8 @@ def conv_transpose(node: Node) -> Operator:
     groups = node.attribute("group", 1)
 
     def run(x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None) -> list[np.ndarray]:
-        (batch, channels, *sizes), per_group = x.shape, w.shape[1]
+        batch, channels, *sizes = x.shape
+        per_group = w.shape[1]
         axes = window_axes(node, sizes, w.shape[2:])
         kept = kept_parts(node, axes, sizes)
         reaches = [size * axis.stride + axis.span for axis, size in zip(axes, sizes, strict=True)]

@@ -100,7 +100,8 @@ def _terms(node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Value | 
     """Of one of onnxruntime's operators."""
     if node.attribute("do_rotary") or node.attribute("past_present_share_buffer"):
         raise NoGraphForm
-    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
     terms = Attending(query, key, value, scale_of(node, query), None if bias is None else real(bias))
     if mask is not None:
         terms.add_bias(shared(_padding_as_bias, mask, batch, keys, node.attribute("mask_filter_value", -10000.0)))

@@ -67,7 +67,8 @@ def matmul_bnb4(node: Node, a: Value, b: Value, absmax: Value) -> Value:
     if not _runs_in_blocks(node):
         w = _LEVELS[quant_type][codes] * peaks.repeat(_span(node), axis=1)
         return float_layer(node.rewritten("MatMul", []), x, constant(w.T if node.attribute("transB", 1) else w))
-    (n, k), unit = codes.shape, _UNITS[quant_type]
+    n, k = codes.shape
+    unit = _UNITS[quant_type]
     table = (np.rint(_LEVELS[quant_type] * unit) + unit).astype(np.uint8)
     scale = (peaks / unit).astype(np.float32)
     weights = BlockArrays(pack_codes(codes, TABLE_BITS), k, _span(node), -unit, scale, table=table)

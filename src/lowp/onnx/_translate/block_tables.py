@@ -39,7 +39,9 @@ def gather_block_quantized(
 ) -> Value:
     axis = build.check_axis(node.attribute("gather_axis", 0), data.ndim)
     blocked_axis = build.check_axis(node.attribute("quantize_axis", 1), data.ndim)
-    bits, block_size, is_packed = node.attribute("bits", 4), node.attribute("block_size", 128), data.dtype == UINT8
+    bits = node.attribute("bits", 4)
+    block_size = node.attribute("block_size", 128)
+    is_packed = data.dtype == UINT8
     codes = _stored(data)
     if bits not in (2, 4, 8) or block_size < 1 or (is_packed and not axis < blocked_axis == data.ndim - 1):
         raise NoGraphForm

@@ -44,7 +44,8 @@ class Blocked(Light):
     def arrays(self) -> BlockArrays:
         """With `axis` as K. A zero point that all blocks share joins the codes, and so costs nothing."""
         codes, scale, zero_point = (x.T if self.axis else x for x in (self.codes, self.scale, self.zero_point))
-        codes, shared = codes.astype(np.int16), round(float(zero_point.flat[0])) if zero_point.size else 0
+        codes = codes.astype(np.int16)
+        shared = round(float(zero_point.flat[0])) if zero_point.size else 0
         fits_int8 = codes.size and codes.min() >= shared - 128 and codes.max() <= shared + 127
         if fits_int8 and (zero_point == shared).all():
             return from_codes(codes - np.int16(shared), scale, None, self.block_size)
@@ -57,7 +58,8 @@ def blocked(node: Node, codes: Value, scale: Value, zero_point: Value | None) ->
         raise NoGraphForm
     if not (isinstance(scale, np.ndarray) and isinstance(zero_point, np.ndarray | None)) or scale.dtype != FLOAT32:
         raise NoGraphForm
-    axis, block_size = build.check_axis(node.attribute("axis", 1), 2), node.attribute("block_size")
+    axis = build.check_axis(node.attribute("axis", 1), 2)
+    block_size = node.attribute("block_size")
     shape = tuple(-(-size // block_size) if index == axis else size for index, size in enumerate(codes.shape))
     zero_point = np.zeros_like(scale) if zero_point is None else zero_point.astype(np.float32)
     if scale.shape != shape or zero_point.shape != shape:
@@ -84,7 +86,9 @@ def _unpacked(name: str, packed: np.ndarray, bits: int, n: int, count: int) -> n
 
 
 def why_not_n_bits(node: Node, groups: Any) -> str | None:
-    k, bits, block_size = node.attribute("K"), node.attribute("bits", 4), node.attribute("block_size")
+    k = node.attribute("K")
+    bits = node.attribute("bits", 4)
+    block_size = node.attribute("block_size")
     if bits not in (2, 4, 8) or not block_size or block_size % HALF_RUN or node.attribute("weight_prepacked"):
         return (
             f"MatMulNBits needs 2, 4 or 8 bits and a block_size that 16 divides, not {bits} and {block_size}, "

@@ -58,7 +58,9 @@ def _by_output_channel(w: np.ndarray, groups: int) -> np.ndarray:
 def convolved(node: Node, x: Value, w: Value, bias: Value | None) -> Convolved:
     if w.ndim not in (3, 4):
         raise NoGraphForm
-    filters, groups, images = _constant(w), node.attribute("group", 1), real(x)
+    filters = _constant(w)
+    groups = node.attribute("group", 1)
+    images = real(x)
     axes = window_axes(node, x.shape[2:], filters.shape[2:])
     function: Callable[..., Tensor] = float_convolution
     geometry: dict[str, Any] = plane(axes)

@@ -77,9 +77,12 @@ def group_query_attention(node: Node, *inputs: Any) -> tuple[Value, ...]:
     if any(map(node.attribute, LACKING_IN_GROUPS)) or key_scale is not None or value_scale is not None:
         raise NoGraphForm
     query, key, value = _by_token(node, q, k, v)
-    query, key = _normalized(node, "q", query, query_weight), _normalized(node, "k", key, key_weight)
-    tokens, (total,) = query.shape[1], sizes(total_length)
-    window, is_causal = node.attribute("local_window_size", -1), bool(node.attribute("causal", 1))
+    query = _normalized(node, "q", query, query_weight)
+    key = _normalized(node, "k", key, key_weight)
+    tokens = query.shape[1]
+    (total,) = sizes(total_length)
+    window = node.attribute("local_window_size", -1)
+    is_causal = bool(node.attribute("causal", 1))
     places = shared(_places, last, tokens, total, window, is_causal)
     if node.attribute("do_rotary"):
         if cosines is None or sines is None:
@@ -90,7 +93,9 @@ def group_query_attention(node: Node, *inputs: Any) -> tuple[Value, ...]:
     presents = _present(past_key, key, places.cached, total), _present(past_value, value, places.cached, total)
     key, value = (build.slice_axis(present, 2, 0, total) for present in presents)
     terms = Attending(build.transpose(query, HEADS_FIRST), key, value, scale_of(node, query))
-    terms.starts, terms.ends, terms.softcap = places.starts, places.ends, node.attribute("softcap", 0)
+    terms.starts = places.starts
+    terms.ends = places.ends
+    terms.softcap = node.attribute("softcap", 0)
     if bias is not None:
         terms.add_bias(build.slice_axis(real(bias), -1, 0, total))
     if sinks is not None or node.attribute("smooth_softmax") == 1:

@@ -80,7 +80,8 @@ class Attending:
         return attend(*heads, self.scale, bias=self.bias, starts=self.starts, ends=self.ends, zeroed=Zeroed.MASKED)
 
     def _by_group(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        (batch, heads, queries, size), groups = rows.shape, matrices.shape[1]
+        batch, heads, queries, size = rows.shape
+        groups = matrices.shape[1]
         product = build.matmul(build.reshape(rows, (batch, groups, heads // groups * queries, size)), matrices)
         return build.reshape(product, (batch, heads, queries, matrices.shape[3]))
 

@@ -21,7 +21,8 @@ def _flat_places(coordinates: Sequence[Tensor], sizes: Shape) -> Tensor:
     for coordinate, size in zip(coordinates, sizes, strict=True):
         length = functions.size_as_tensor(size, INT64)
         index = select(coordinate < 0, coordinate + length, coordinate)
-        places, is_inside = places * length + index, is_inside & (index >= 0) & (index < length)
+        places = places * length + index
+        is_inside = is_inside & (index >= 0) & (index < length)
     return select(is_inside, places, -1)
 
 
@@ -42,7 +43,9 @@ def _slice_places(x: Value, indices: Value, batch_axes: int = 0) -> tuple[Tensor
     """With how many axes of `x` they run through."""
     if not batch_axes < indices.ndim or not 0 < indices.shape[-1] <= x.ndim - batch_axes:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-    shape, depth, wide = indices.shape[:-1], int(indices.shape[-1]), tensor(indices).cast(INT64)
+    shape = indices.shape[:-1]
+    depth = int(indices.shape[-1])
+    wide = tensor(indices).cast(INT64)
     coordinates = [_along(shape, axis) for axis in range(batch_axes)]
     coordinates += [build.reshape(build.slice_axis(wide, -1, axis, axis + 1), shape) for axis in range(depth)]
     return _flat_places(coordinates, x.shape[: len(coordinates)]), len(coordinates)
@@ -52,10 +55,8 @@ def _scattered(node: Node, x: Value, updates: Value, places: Tensor, axes: int) 
     if node.attribute("reduction", "none") != "none":
         raise NoGraphForm
     width, length = count(x.shape[axes:]), count(places.shape)
-    rows, new_rows = (
-        build.reshape(tensor(x), (count(x.shape[:axes]), width)),
-        build.reshape(tensor(updates), (length, width)),
-    )
+    rows = build.reshape(tensor(x), (count(x.shape[:axes]), width))
+    new_rows = build.reshape(tensor(updates), (length, width))
     return build.reshape(scatter(rows, build.reshape(places, [length]), new_rows), x.shape)
 
 

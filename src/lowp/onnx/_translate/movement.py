@@ -43,7 +43,8 @@ def rearranged(x: Value, move: Callable[[Tensor], Tensor], follow: Callable[[int
             return from_sizes(x.entries.ravel()[places], x.dtype)
     if not isinstance(x, Dequantized):
         return move(tensor(x))
-    codes, (scale, zero_point, axis) = move(x.codes), x.encoding
+    codes = move(x.codes)
+    scale, zero_point, axis = x.encoding
     if axis is None:
         return replace(x, codes=codes)
     if follow and (new_axis := follow(axis)) is not None:
@@ -307,7 +308,8 @@ def _is_depth_first(node: Node, *_: Value) -> bool:
 
 @translates("DepthToSpace", keeps_codes=always)
 def depth_to_space(node: Node, x: Value) -> Value:
-    (batch, depth, height, width), block = x.shape, node.attribute("blocksize")
+    batch, depth, height, width = x.shape
+    block = node.attribute("blocksize")
     channels = depth // block**2
     if _is_depth_first(node):
         tiles = transposed(reshaped(x, (batch, block, block, channels, height, width)), (0, 3, 4, 1, 5, 2))
@@ -320,7 +322,8 @@ def depth_to_space(node: Node, x: Value) -> Value:
 def space_to_depth(node: Node, x: Value) -> Value:
     if not _is_depth_first(node):
         raise NoGraphForm
-    (batch, channels, height, width), block = x.shape, node.attribute("blocksize")
+    batch, channels, height, width = x.shape
+    block = node.attribute("blocksize")
     rows, columns = height // block, width // block
     tiles = transposed(reshaped(x, (batch, channels, rows, block, columns, block)), (0, 3, 5, 1, 2, 4))
     return reshaped(tiles, (batch, channels * block**2, rows, columns))

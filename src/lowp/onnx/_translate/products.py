@@ -295,7 +295,8 @@ _ACTIVATION_PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha
 def fused_conv(node: Node, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
     y = float_layer(node, x, w, bias)
     y = y if addend is None else real(y) + real(addend)
-    kind, parameters = node.attribute("activation") or "Identity", node.attribute("activation_params", [])
+    kind = node.attribute("activation") or "Identity"
+    parameters = node.attribute("activation_params", [])
     if kind not in TRANSLATORS:
         raise NoGraphForm
     if kind == "Clip":

@@ -28,7 +28,9 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 def _lstm(activations: Sequence[Activation], products: list[Tensor], states: list[Tensor], inputs: list[Tensor]) -> Any:
     """Any inputs past the gates' are peepholes."""
-    (gate, squash, squash_memory), (_, memory), peepholes = activations, states, inputs[4:]
+    gate, squash, squash_memory = activations
+    _, memory = states
+    peepholes = inputs[4:]
     take, give, keep, new = (product + x for product, x in zip(products, inputs, strict=False))
     if peepholes:
         take, keep = fma(peepholes[0], memory, take), fma(peepholes[2], memory, keep)
@@ -102,7 +104,9 @@ def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
 def _inputs(kind: _CellKind, products: Tensor, bias: Tensor | None, peepholes: Tensor | None) -> list[Tensor]:
     zeros = constant(np.zeros(2 * products.shape[-1], FLOAT32))
     biases = _pieces(build.reshape(zeros if bias is None else bias, zeros.shape), 2 * kind.gates)
-    own, recurrent, others = biases[: kind.gates], biases[kind.gates :], []
+    own = biases[: kind.gates]
+    recurrent = biases[kind.gates :]
+    others = []
     if kind.cell is _gru:
         others, recurrent[-1] = [recurrent[-1]], constant(0, FLOAT32)
     if peepholes is not None:
@@ -173,5 +177,7 @@ def _coded(codes: Value, *terms: Value) -> list[GateWeights]:
 
 @translates("com.microsoft.DynamicQuantizeLSTM", multiplies_integers=always)
 def dynamic_quantize_lstm(node: Node, x: Value, w: Value, r: Value, *others: Any) -> tuple[Tensor, ...]:
-    optional, w_terms, r_terms = others[:5], others[5:7], others[7:]
+    optional = others[:5]
+    w_terms = others[5:7]
+    r_terms = others[7:]
     return _layer(node, _KINDS["LSTM"], real(x), _coded(w, *w_terms), _coded(r, *r_terms), *optional)

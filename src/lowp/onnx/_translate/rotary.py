@@ -24,7 +24,8 @@ class Turns(NamedTuple):
 
     def applied(self, x: Tensor) -> Tensor:
         """To the start of each head of (batch, tokens, heads, size)."""
-        (*outer, size), inner = x.shape, self.sines.shape[-2:]
+        *outer, size = x.shape
+        inner = self.sines.shape[-2:]
         if (width := count(inner)) > size:
             raise ValueError(f"the rotary tables turn {width} values, but a head has only {size}")
         part, rest = split(x, 3, [width, size - width])
