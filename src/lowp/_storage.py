@@ -137,7 +137,9 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _packed_bytes(kind: _Kind, shape: tuple[int, ...], groups: int) -> int:
     """The most that any kernel makes of a (K, N) matrix, filters or packed codes. Even an empty side is padded."""
     if kind is _LAYERS["block_dense"]:
-        n, k = math.prod(shape[:1]), RUN * math.prod(shape[1:2])  # a damaged file's codes may have any rank
+        # A damaged file's codes may have any rank, so an axis that is missing counts as 1.
+        n = math.prod(shape[:1])
+        k = RUN * math.prod(shape[1:2])
         return _BYTES_PER_BLOCK_WEIGHT * (_padded(k) + SUPER_BLOCK) * _padded(n)
     k, n = shape if len(shape) == 2 else (math.prod(shape[1:]), math.prod(shape[:1]))
     return groups * _padded(k) * _padded(-(-n // groups)) + n * _BYTES_PER_COLUMN

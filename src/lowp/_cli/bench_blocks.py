@@ -29,7 +29,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     peers = bench_options.choose_peers(args.peers, lacks)
     threads = bench_options.threads(args)
     rounds = bench_options.rounds(args)
-    rows = list[dict[str, Any]]()
+    rows: list[dict[str, Any]] = []
     lowp.set_num_threads(threads)
     for text, (m, k, n) in tqdm(shapes.items(), unit="shape", leave=False):
         results = race(BlockCase.random(m, k, n, args.bits), peers, threads=threads, rounds=rounds)

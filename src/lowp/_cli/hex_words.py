@@ -31,7 +31,9 @@ def _fits(word: _Word, dtype: np.dtype) -> bool:
 
 
 def _lines(text: str, dtype: np.dtype) -> Iterator[list[_Word]]:
-    bare, count = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text), 0
+    # A comment leaves its line ends, so that errors have the right line numbers.
+    bare = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text)
+    count = 0
     for line, content in enumerate(bare.splitlines(), 1):
         words: list[_Word] = []
         for column, cell in enumerate(content.split(), 1):
@@ -70,7 +72,7 @@ def read_hex(text: str, dtype: np.dtype) -> Parsed:
     if re.fullmatch(rf"(?:[0-9a-fA-F]{{{2 * dtype.itemsize}}}\r?\n|//[^\n]*\n)++", text):
         content = bytes.fromhex(re.sub("//.*", "", text))
         return Parsed(np.frombuffer(content, dtype.newbyteorder(">")).astype(dtype), [])
-    patterns = list[int]()
+    patterns: list[int] = []
     widths = set()
     bits = 8 * dtype.itemsize
     written_bits, doubts = 0, list[str]()

@@ -140,7 +140,7 @@ def _sound(port: Port, shape: list[int | None], path: str) -> np.ndarray:
             raise ValueError(f"{name}, {path!r}, must be a whole WAV file ({error.error_string})") from error
     if samples.shape[1] != 1:
         raise ValueError(f"{path!r} has {samples.shape[1]} channels, but lowp reads one; save it as mono")
-    # The last size that is free is time. One before it is the batch.
+    # A free first axis is the batch, unless it is the only axis.
     sizes = [1 if size is None and axis == 0 and shape[1:] else size for axis, size in enumerate(shape)]
     if sum(size != 1 for size in sizes) != 1:
         raise ValueError(

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 _NUMBER_FORMS: list[Callable[[str], float]] = [int, partial(int, base=0), float]
-_SEPARATORS = ";\t,|"  # a comma beside an earlier one is a decimal comma, and so a bad cell
+_SEPARATORS = ";\t,|"  # the first that a line has is its separator, so a comma beside a semicolon is in a cell
 _REMARK = re.compile(r"\s*#+(\s|$)")  # not a spreadsheet's #N/A
 _LIKE_A_NUMBER = re.compile(r"\W*\d")
 _MISSING_VALUE = re.compile(r"(#?n/a|<?na>?|null|none|#(div/0|name|null|num|ref|value)[!?])?", re.IGNORECASE)
@@ -51,11 +51,19 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip(_PADDING) for cell in _load([line], separator, dtype=object)[0]]
 
 
-def _lines(text: str) -> tuple[dict[int, str], str]:
-    """Those that hold something, by their numbers and without empty cells at the end; and their separator."""
-    lines = {place: line for place, line in enumerate(text.splitlines(), 1) if line.strip() and not _REMARK.match(line)}
+def _separator(lines: dict[int, str]) -> str:
+    """It is told from the last line of numbers, since a title may hold any mark.
+
+    `csv.Sniffer` will not do: it fails on a title, on one column and on aligned columns, and splits at decimal commas.
+    """
     last = next((line.strip() for line in reversed(lines.values()) if re.search(r"\d|nan|inf", line)), "")
-    separator = next((mark for mark in _SEPARATORS if mark in last), " ")
+    return next((mark for mark in _SEPARATORS if mark in last), " ")
+
+
+def _lines(text: str) -> tuple[dict[int, str], str]:
+    """The lines that hold something, by number and without empty cells at the end. Also gives their separator."""
+    lines = {place: line for place, line in enumerate(text.splitlines(), 1) if line.strip() and not _REMARK.match(line)}
+    separator = _separator(lines)
     trimmed = {
         place: line.replace(f'{separator}""', separator).rstrip(f"{separator} \t")
         for place, line in lines.items()
@@ -65,11 +73,12 @@ def _lines(text: str) -> tuple[dict[int, str], str]:
 
 
 def _index_columns(names: list[str]) -> int:
+    """How many columns at the start have no real name, as those of an index do not."""
     return next((column for column, name in enumerate(names) if not _INDEX_NAME.fullmatch(name)), 0)
 
 
 def _is_default_header(cells: list[str]) -> bool:
-    """pandas numbers the columns that have no names. Only the blank over an index shows that this is no data."""
+    """Whether a line is pandas' header for unnamed columns: ",0,1,2". Without the blank, it could be data."""
     index = _index_columns(cells)
     return index > 0 and all(cell == str(column) for column, cell in enumerate(cells[index:]))
 
@@ -144,6 +153,7 @@ def _body(
 
 
 def _counts(values: np.ndarray, start: int) -> bool:
+    """Whether the values count up by one from `start`."""
     return len(values) > 1 and np.array_equal(values, np.arange(start, start + len(values)))
 
 

@@ -29,11 +29,13 @@ class Exported(NamedTuple):
 
 
 def _place_variables(first_values: Sequence[np.ndarray], data: Data) -> tuple[list[StateVariable], int]:
-    """With the size of them all."""
-    variables, end = [], 0
+    """The variables, one after another, and the bytes that they take."""
+    variables = []
+    end = 0
     for content in (value.tobytes() for value in first_values):
         is_uniform = content == content[:1] * len(content)
-        fill, first_at = (sum(content[:1]), 0) if is_uniform else (None, data.add(content))
+        fill = int.from_bytes(content[:1]) if is_uniform else None
+        first_at = 0 if is_uniform else data.add(content)
         variables.append(StateVariable(end, len(content), fill, first_at))
         end += round_up(len(content), CACHE_LINE)
     return variables, end
@@ -48,7 +50,8 @@ class _Kernels:
 
     def symbol(self, code: Code, function: str) -> str:
         if code not in self._by_code:
-            code.generator(module := Module(), code.subject, *code.variant)
+            module = Module()
+            code.generator(module, code.subject, *code.variant)
             part = jit.ObjectPart(module, code.subject, f"lowp.{len(self.parts)}.")
             self._by_code[code] = self.parts.setdefault((module.text(""), code.subject.features), part)
         return self._by_code[code].prefix + function
@@ -79,7 +82,8 @@ def build(graph: FixedGraph, target: ExportTarget, name: str, threads: int, mode
         f'<{{{head} c"{marker}", {rest} zeroinitializer}}>, align {CACHE_LINE}'
     )
     parts = [jit.ObjectPart(driver.module, Isa()), *kernels.parts.values()]
-    blank = memoryview(compiled := jit.object_file(parts, interface.symbols, target.for_llvm))
+    compiled = jit.object_file(parts, interface.symbols, target.for_llvm)
+    blank = memoryview(compiled)
     start = compiled.index(marker.encode())
     object_file = b"".join([blank[:start], data, blank[start + len(data) :]])
     return Exported(object_file, header(interface, target, model_name, graph.inputs, graph.outputs), interface)

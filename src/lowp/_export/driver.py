@@ -191,7 +191,8 @@ class Driver:
         arrays = {f"array{number}": PTR for number in range(contents.inputs + contents.outputs)}
         self._write_reset(self._define(reset, {"workspace": PTR}, None))
         parameters = arrays | {"workspace": PTR, "threads": I32, "parallel": PTR, "context": PTR}
-        self._write_run(general := self._define("lowp.run", parameters, I32))
+        general = self._define("lowp.run", parameters, I32)
+        self._write_run(general)
         code = self._define(run_threads, parameters, I32)
         code.leave(code.call(general, I32, *code.arguments.values()))
         code = self._define(run, arrays | {"workspace": PTR}, I32)
@@ -199,11 +200,12 @@ class Driver:
         code.leave(code.call(general, I32, *code.arguments.values(), code.value(1, I32), null, null))
 
     def _define(self, name: str, parameters: Mapping[str, Type], result: Type | None) -> ir.Function:
-        self.module.functions.append(code := ir.Function(self.module, name, parameters, result))
+        code = ir.Function(self.module, name, parameters, result)
+        self.module.functions.append(code)
         return code
 
     def _write_reset(self, code: ir.Function) -> None:
-        """The check is made here, and not in each run, since a hypervisor or the system must answer it."""
+        """It also checks the CPU. Each run does not, since a hypervisor or the system may be slow to answer."""
         head, is_volatile = Head.at(code.arguments["workspace"]), code.value(0, BOOL)
         with code.when(head.pointer == 0):
             code.leave()

@@ -45,6 +45,8 @@ class TableFunction(NamedTuple):
 
 
 class Large(NamedTuple):
+    """A job's word that does not fit int32, and so has a slot of its own."""
+
     number: int
 
 
@@ -94,7 +96,7 @@ def _pairs(words: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 class Tables:
-    """Of plans that take the same `arguments`: their results, and then their inputs."""
+    """The data and slots of plans that take the same count of `arguments`: their results, and then their inputs."""
 
     def __init__(self, arguments: int) -> None:
         self.data = Data()
@@ -138,8 +140,8 @@ class Tables:
 
     def _step(self, task_slot: int, tasks: int, threads: int, job: Sequence[tuple[int | None, int]]) -> tuple[int, ...]:
         words = []
-        shared = list[tuple[int, int, int]]()
-        own = list[tuple[int, int, int]]()
+        shared: list[tuple[int, int, int]] = []  # the patches that equal layers have in common
+        own: list[tuple[int, int, int]] = []  # those for this step's memory and weights
         for index, (slot, value) in enumerate(job):
             if not INT32[0] <= value <= INT32[1]:
                 if slot is not None:
@@ -155,5 +157,5 @@ class Tables:
 
 
 def _own_slot(slot: int) -> int:
-    """From the session's numbering."""
+    """The slot here of what a session's plan has in `slot`."""
     return {records.SEAT_SLOT: SEAT, records.ARENA_SLOT: ARENA}.get(slot, slot - records.RESULT_SLOT + FIRST_ARGUMENT)

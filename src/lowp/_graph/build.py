@@ -70,7 +70,11 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step
     first = (low if step > 0 else high) if start is None else _position(start, size, low, high)
     last = (high if step > 0 else low) if stop is None else _position(stop, size, low, high)
     span = last - first if step > 0 else first - last
-    first, length = (first, -(-span // abs(step))) if span >= (step < 0) else (0, 0)
+    # An empty slice that goes backwards may start at -1, so it starts at 0 instead.
+    if span >= (0 if step > 0 else 1):
+        length = -(-span // abs(step))
+    else:
+        first = length = 0
     if step == 1 and equal(length, size):
         return x
     starts = as_shape(_replaced((0,) * x.ndim, axis, first))

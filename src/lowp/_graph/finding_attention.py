@@ -49,7 +49,10 @@ def _softmax_template() -> Tensor:
 
 
 def _is_built_like(x: Tensor, template: Tensor, found: dict[Tensor, Tensor]) -> bool:
-    """With reductions along the last axis. `found` gains the tensor that stands for each of the template's."""
+    """Whether `x` has the template's operators, with each reduction along its last axis.
+
+    `found` gains the tensor that stands for each of the template's.
+    """
     if template in found:
         return found[template] is x
     found[template] = x
@@ -96,7 +99,7 @@ def _swamps(x: Tensor) -> bool:
 
 
 def _unrepeated(x: Tensor, axis: int) -> Tensor:
-    """With one of each run of heads that are copies, where the graph shows them to be."""
+    """`x` with each head only once, if the graph makes it by repeating heads along `axis`. Or else `x` itself."""
     source = _unshaped(x)
     if isinstance(x.op, ops.Transpose):
         return build.transpose(_unrepeated(x.inputs[0], x.op.axes[axis]), x.op.axes)
@@ -116,7 +119,8 @@ class _Finder:
     """It walks back from the last product, and gathers the operator's terms."""
 
     def __init__(self, shape: Shape, mask_as_bias: Callable[..., Tensor]) -> None:
-        self._shape, self._mask_as_bias = shape, mask_as_bias  # of the scores
+        self._shape = shape  # of the scores
+        self._mask_as_bias = mask_as_bias
         self._scale = constant(1, FLOAT32)
         self._biases: list[tuple[Tensor, Shape]] = []  # each with the leading axes that it broadcasts to
         self._bypassed: list[Tensor] = []
@@ -193,7 +197,7 @@ class _Finder:
         return build.reshape(self._unscaled(rest), x.shape)
 
     def _transposed(self, keys: Tensor) -> Tensor:
-        """From columns to rows, by undoing the graph's own transpose if it has one."""
+        """The keys as rows, not columns. If the graph transposes them, that is undone."""
         keys = self._unscaled(keys)
         source = _unshaped(keys)
         *batch, depth, length = keys.shape

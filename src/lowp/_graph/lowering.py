@@ -21,11 +21,12 @@ from lowp._graph.sizes import Shape, Size, equal, form, is_zero
 from lowp._graph.tensor import Source
 from lowp._spec.symbols import Assumptions
 
-_WORD = 8  # each constant's room
+_WORD = 8  # bytes, for a constant of a row kernel or a reading of the clock
+_CHECK_INDICES = ("append", "gather", "scatter")  # the steps that can meet a bad index
 _DTYPE_NAMES = {dtype: dtype.name for dtype in STORED}  # NumPy is slow to find one
 
 Lower: TypeAlias = Callable[[cpu.Machine, Sequence[cpu.Late]], list[cpu.Dispatch]]
-"""It takes the start of each of its step's places."""
+"""It gives a step's dispatches, from the machine and the address of each of the step's places."""
 
 
 class PreparedStep(NamedTuple):
@@ -85,12 +86,15 @@ def _expression(loop: Loop, operands: Sequence[Place], axes: Sequence[Shape]) ->
     constants = bytearray()
     loads = 0
     for term in loop.terms:
-        slot = loads if term.source else 0 if term.values is None else len(constants)
+        slot = 0  # a load's place among the operands, or a constant's offset
+        if term.source:
+            slot = loads
+            loads += 1
+        elif term.values is not None:
+            slot = len(constants)
+            constants += term.values.tobytes().ljust(_WORD, b"\0")
         inputs = tuple(map(numbers.__getitem__, term.inputs))
         nodes.append(cpu.ExpressionNode(term.primitive, _DTYPE_NAMES[term.dtype], inputs, slot))
-        loads += term.source is not None
-        if term.values is not None:
-            constants += term.values.tobytes().ljust(_WORD, b"\0")
     stores = [cpu.Store(numbers[term], slot) for slot, (term, _) in enumerate(loop.stores, loads)]
     accesses = [
         cpu.Access(not is_zero(row_stride), _next_column(column_stride, place.dtype))
@@ -105,7 +109,8 @@ def _as_transpose(loop: Loop, axes: Sequence[Shape]) -> list[Shape] | None:
     if len(loop.terms) != 1 or len(loop.stores) != 1 or not loop.loads:
         return None
     size = loop.terms[0].dtype.itemsize
-    columns, rows = (next((i for i, axis in enumerate(axes) if equal(axis[side], size)), None) for side in (1, 2))
+    columns = next((i for i, (_, load_stride, _) in enumerate(axes) if equal(load_stride, size)), None)
+    rows = next((i for i, (_, _, store_stride) in enumerate(axes) if equal(store_stride, size)), None)
     if columns is None or rows is None or columns == rows:
         return None
     return [axes[columns], axes[rows], *(axis for i, axis in enumerate(axes) if i not in (columns, rows))]
@@ -117,7 +122,8 @@ def _prepare_loop(
     operands = loop.operands
     axes = loop.axes(operands)
     if transposing := _as_transpose(loop, axes):
-        axes, size = transposing, operands[0].dtype.itemsize
+        axes = transposing
+        size = operands[0].dtype.itemsize
         operator = ops.Native("transpose", partial(cpu.transpose.lower, kernel.isa, size), size)
     else:
         expression, constants = _expression(loop, operands, axes)
@@ -133,7 +139,7 @@ def _prepare_loop(
 def _prepare_joined(
     row_kernel: Callable[[cpu.Expression], cpu.RowKernel], step: Joined, layer: PreparedStep, alone: PreparedStep
 ) -> PreparedStep:
-    """The loop runs `alone` after a layer whose algorithm has no blocks."""
+    """A layer and its sequel. `alone` is the sequel as a step of its own, for a layer that cannot run it in blocks."""
     expression, constants = _expression(step.sequel, alone.places, step.axes)
 
     def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
@@ -154,35 +160,45 @@ def _prepare_joined(
     )
 
 
+def _layout(place: Place) -> cpu.Layout:
+    return cpu.Layout(place.shape, place.strides, place.dtype)
+
+
+def _described(label: Sequence[Source]) -> str:
+    return ", ".join(f"node {name!r} ({kind})" for name, kind in label)
+
+
 class Lowering:
     """Constant weights are packed here, once."""
 
     def __init__(self, schedule: Schedule, kernel: cpu.Kernel) -> None:
         self._schedule, self.kernel = schedule, kernel
         self.steps: list[PreparedStep] = []
-        numbers: dict[Hashable, int] = {}  # which hash more quickly than forms do
+        numbers: dict[Hashable, int] = {}  # each form is replaced by a number, which is quicker to hash
         row_kernel = cache(partial(cpu.RowKernel, self.kernel.isa))
         prepare_loop = partial(_prepare_loop, self.kernel, row_kernel)
         for step in schedule.steps:
             if isinstance(step, Joined):
-                prepared = _prepare_joined(row_kernel, step, self._prepare_call(step.layer), prepare_loop(step.sequel))
+                prepared = _prepare_joined(
+                    row_kernel, step, self._prepare_operator(step.layer), prepare_loop(step.sequel)
+                )
             else:
-                prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_call(step)
+                prepared = prepare_loop(step) if isinstance(step, Loop) else self._prepare_operator(step)
             self.steps.append(prepared._replace(form=numbers.setdefault(prepared.form, len(numbers))))
 
-    def _product(self, call: OperatorStep, op: ops.Product) -> ops.Native:
-        a, b, zero_point, *_ = call.tensor.inputs
-        weights = None if call.operands[1] else b.value
+    def _product(self, step: OperatorStep, op: ops.Product) -> ops.Native:
+        a, b, zero_point, *_ = step.tensor.inputs
+        weights = None if step.operands[1] else b.value
         known = None if zero_point.value is None else int(zero_point.value)
         example = cpu.ArraySpec(a.shape, a.dtype)
         product = cpu.IntegerProduct(self.kernel, example, weights, known, op.b_zero_point, op.bias, op.output)
         return ops.Native("product", product.lower, product.form, product.constants, lambda: product.overflow_message)
 
-    def _convolution(self, call: OperatorStep, op: ops.Convolution) -> ops.Native:
-        w, zero_point = (tensor.value for tensor in call.tensor.inputs[1:3])
+    def _convolution(self, step: OperatorStep, op: ops.Convolution) -> ops.Native:
+        w, zero_point = (tensor.value for tensor in step.tensor.inputs[1:3])
         assert w is not None
         if zero_point is None:
-            dtype = call.tensor.inputs[0].dtype
+            dtype = step.tensor.inputs[0].dtype
             late = DynamicConvolution(self.kernel, dtype, w, op.window, op.w_zero_point, op.bias, op.output)
             key = late.form and (late.form, form(op.sizes))
             return ops.Native("convolution", late.lower_windows, key, late.constants, lambda: late.overflow_message)
@@ -190,9 +206,9 @@ class Lowering:
         convolution = cpu.ConvolutionLayer(self.kernel, w, op.window, op.groups, *terms)
         return ops.Native("convolution", convolution.lower, overflow_message=lambda: convolution.overflow_message)
 
-    def _operator(self, call: OperatorStep) -> ops.Native:
+    def _operator(self, step: OperatorStep) -> ops.Native:
         isa = self.kernel.isa
-        match op := call.tensor.op:
+        match op := step.tensor.op:
             case ops.Pool():
                 return ops.Native(
                     "pool", lambda machine, x, out: cpu.pool.lower(isa, machine, op.kind, op.window, x, out)
@@ -202,31 +218,32 @@ class Lowering:
                     "gather", lambda machine, *x, out: cpu.gather.lower(isa, machine, op.axis, x[0], x[1], out)
                 )
             case ops.Operator():
-                return op.prepare(self.kernel, call.tensor)
+                return op.prepare(self.kernel, step.tensor)
             case ops.MatMul():
                 return ops.Native("float product", partial(cpu.matmul.lower, isa), ops.MatMul)
             case ops.Product():
-                return self._product(call, op)
+                return self._product(step, op)
             case ops.BlockProduct():
                 blocks = cpu.BlockLayer(isa, op.weights, op.bias)
                 return ops.Native("block product", blocks.lower, blocks.form, blocks.constants)
             case ops.Convolution():
-                return self._convolution(call, op)
+                return self._convolution(step, op)
         raise TypeError(f"{type(op).__name__} is not an operator of the graph")
 
-    def _prepare_call(self, call: OperatorStep) -> PreparedStep:
-        operator, operands = self._operator(call), (*call.operands, call.result)
+    def _prepare_operator(self, step: OperatorStep) -> PreparedStep:
+        operator = self._operator(step)
+        operands = (*step.operands, step.result)
 
         def lower(machine: cpu.Machine, starts: Sequence[cpu.Late]) -> list[cpu.Dispatch]:
             unused = iter(starts)
-            *arrays, out = (place and cpu.Array(next(unused), cpu.Layout(*place[1:4])) for place in operands)
+            *arrays, out = (place and cpu.Array(next(unused), _layout(place)) for place in operands)
             return operator.lower(machine, *arrays, out=out)
 
         layouts = tuple(place and (place.dtype, form(place.shape), form(place.strides)) for place in operands)
-        key = call.tensor if operator.form is None else (operator.form, layouts)
+        key = step.tensor if operator.form is None else (operator.form, layouts)
         places = [*filter(None, operands)]
         return PreparedStep(
-            call.tensor.label, operator.name, lower, places, operator.constants, key, operator.overflow_message
+            step.tensor.label, operator.name, lower, places, operator.constants, key, operator.overflow_message
         )
 
     def plan(
@@ -245,12 +262,9 @@ class Lowering:
         for number, step in enumerate(self.steps, 1):
             lowered = frame.dispatches(step)
             message = step.overflow_message()
-            nodes = (
-                ", ".join(f"node {name!r} ({kind})" for name, kind in step.label)
-                if message or step.name in ("append", "gather", "scatter")
-                else ""
-            )
-            dispatches += [(dispatch, cpu.Blame(nodes, message)) for dispatch in lowered]
+            can_fail = message or step.name in _CHECK_INDICES
+            blame = cpu.Blame(_described(step.label) if can_fail else "", message)
+            dispatches += [(dispatch, blame) for dispatch in lowered]
             read_clock(number)
         results = [ticks, *frame.results] if timed else frame.results
         plan = cpu.make_plan(machine, interface, (frame.inputs, results), dispatches, assumptions)

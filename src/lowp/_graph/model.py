@@ -123,7 +123,7 @@ class Model:
 
 
 def _with_constant_product_folded(tensor: Tensor) -> Tensor:
-    """NumPy's definition was too slow to fold it, so native code does, once."""
+    """Folds a float product of constants with native code. `folded` leaves large ones, as NumPy is too slow."""
     values = [source.value for source in tensor.inputs]
     if not isinstance(tensor.op, ops.MatMul) or not is_fixed(tensor.shape) or any(x is None for x in values):
         return tensor
@@ -132,7 +132,10 @@ def _with_constant_product_folded(tensor: Tensor) -> Tensor:
 
 
 def as_plans_take(argument: Any) -> Any:
-    """An array in C order, with NumPy's usual dtype. Two can be equal, as long and long long are, and yet differ."""
+    """An array in C order, with the dtype that NumPy usually gives its kind and size.
+
+    Plans tell apart dtypes that NumPy calls equal, such as C's long and long long.
+    """
     if not isinstance(argument, np.ndarray) or argument.dtype.kind not in "biuf":
         return argument
     dtype = np.dtype(argument.dtype.name)

@@ -17,12 +17,12 @@ _LEAST_SHARED_BYTES = 2**16
 
 
 def typical(size: Size) -> int:
-    """For choices of speed, which must not follow the first shape that a graph happens to meet."""
+    """A size's value when every symbol is 64. Choices of speed use it, so that no graph is tuned to its first run."""
     return size.trace.where_all_are(_TYPICAL_SYMBOL).value(size) if type(size) is Symbolic else size
 
 
 def long_axes(shape: Shape) -> list[int]:
-    """Those that may have more than one element, or none."""
+    """The axes whose size is not known to be 1."""
     return [axis for axis, size in enumerate(shape) if not is_one(size)]
 
 
@@ -35,6 +35,8 @@ class Buffer:
 
 
 class Place(NamedTuple):
+    """A strided view of a buffer."""
+
     buffer: Buffer
     shape: Shape
     strides: Shape  # in bytes
@@ -48,6 +50,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> Place:
+        """A constant's place, in C order. Axes that it only repeats along take no memory."""
         distinct = values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
         if not distinct.flags.c_contiguous:
             is_large = distinct.nbytes >= _LEAST_SHARED_BYTES
@@ -80,14 +83,15 @@ class Place(NamedTuple):
         return self._replace(shape=shape, strides=strides, offsets=(*self.offsets, *moves))
 
     def broadcast(self, shape: Shape) -> Place:
-        """Where two sizes broadcast, the graph's guards keep them as equal or unequal as they were in its trace."""
+        """An axis gets a stride of 0 if its two sizes differed in the trace. The graph's guards keep that true."""
         new_axes = len(shape) - len(self.shape)
         axes = zip(self.shape, shape[new_axes:], self.strides, strict=True)
         strides = [0 if is_one(old) or traced(old) != traced(new) else stride for old, new, stride in axes]
         return self._replace(shape=shape, strides=(*[0] * new_axes, *strides))
 
     def reshaped(self, shape: Shape) -> Place | None:
-        """None if no strides can do it."""
+        """The same elements in another shape, or None if that needs a copy."""
+        # A run is some axes that one stride can walk. The new axes must divide each run exactly.
         runs = merged([(self.shape[axis], self.strides[axis]) for axis in reversed(long_axes(self.shape))])
         if len(runs) <= 1 or any(map(is_zero, self.shape)):
             return self._replace(shape=shape, strides=_dense(shape, runs[0][1] if runs else self.dtype.itemsize))

@@ -40,20 +40,22 @@ class Request(NamedTuple):
 
 
 class Route(NamedTuple):
+    """What a runner must know of a segment, other than its graph. Arrays go by name, and nodes by number."""
+
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     needs: frozenset[str]  # all the arrays that must be there, for this leg or a later one
     numbers: tuple[tuple[str, tuple[int | str, ...]], ...] = ()  # inputs' elements: each is fixed, or has a kind
     pinned: Mapping[str, np.ndarray] = {}  # it is right only for these values
     constants: Mapping[str, Any] = {}  # that NumPy nodes or later legs read, or that are wanted
-    in_numpy: tuple[int, ...] = ()
-    rest: Hashable = None
+    in_numpy: tuple[int, ...] = ()  # the nodes that run after the graph
+    rest: Hashable = None  # the next task, if there is one
     waiting: tuple[int, ...] = ()  # the nodes with which the rest starts
-    kept: tuple[str, ...] = ()  # for the rest
+    kept: tuple[str, ...] = ()  # the arrays that the rest needs
     state: Mapping[str, np.ndarray] = {}  # the graph's last inputs and outputs, with their first values
 
     def arguments(self, arrays: Arrays) -> list[Any] | None:
-        """Those for its plan, unless a value is not one that it was made for."""
+        """The arguments for its plan, or None if some array is missing or is not one that it was made for."""
         if not self.needs <= arrays.keys():
             return None
         arguments = [arrays[name] for name in self.inputs]
@@ -73,7 +75,10 @@ class Route(NamedTuple):
 
 
 def mirrored(number: int) -> int:
-    """Between a negative number and its symbol, which cannot be negative. -1 has none, as it often has a meaning."""
+    """Maps -2, -3... to 0, 1... and back, so that a symbol, which cannot be negative, can stand for them.
+
+    -1 is left out and stays fixed, since operators such as Reshape give it a meaning of its own.
+    """
     return -2 - number
 
 
@@ -110,8 +115,11 @@ class Shortcut(NamedTuple):
     bound: cpu.BoundPlan
 
 
+_StoredLeg = tuple[Hashable, Route, cpu.ModelPlan]  # with its task
+
+
 class _Stop:
-    """What is known of one task."""
+    """A point between two legs: the task that is left there, and the segments and legs that are known for it."""
 
     __slots__ = ("__weakref__", "legs", "segments", "task")
 
@@ -149,32 +157,38 @@ class Runner:
         """If there are `steps`, each one that runs is timed and added, and the state is left as it was."""
         stop: _Stop | None = self._requests.get(request) or self._requests.keep(request, self._stop(request))
         arrays = dict(feeds)
-        fresh = set[str]()
-        new_legs = list[tuple[Hashable, Route, cpu.ModelPlan]]()
+        fresh: set[str] = set()  # the arrays that plans have made, which nothing else holds
+        new_legs: list[_StoredLeg] = []
         while stop is not None:
             leg = self._run_natively(stop, arrays, steps, new_legs)
             route = leg.route
-            is_new = self.whole is None or self.whole.bound is not leg.bound
-            if is_new and stop.task == request and _is_whole(request, route) and leg.bound:
-                self.whole = self._shortcut(request, route, leg.bound)
+            if stop.task == request:
+                self._note_shortcut(request, leg)
             fresh.update(route.outputs)
             arrays.update(route.constants)
-            for node in route.in_numpy:
-                start = time.perf_counter()
-                arrays.update(self._format.run_in_numpy(node, arrays))
-                if steps is not None:
-                    steps.append(Step((self._format.source(node),), "NumPy", time.perf_counter() - start, False))
+            self._run_in_numpy(route.in_numpy, arrays, steps)
             if route.rest is not None:
                 arrays = {name: arrays[name] for name in route.kept}
                 leg.following = leg.following or self._stop(route.rest)
             stop = leg.following
         if new_legs and (journal := self._open().journal):
-            journal.append((new_legs, _store.entries(x for *_, plan in new_legs for x in plan.image.constants)))
-        results = []
-        for name in request.wanted:
-            results.append(arrays[name] if name in fresh else _private_copy(arrays[name]))
-            fresh.discard(name)
-        return results
+            weights = _store.entries(x for *_, plan in new_legs for x in plan.image.constants)
+            journal.append((new_legs, weights))
+        return _private_results(request.wanted, arrays, fresh)
+
+    def _run_in_numpy(self, nodes: Sequence[int], arrays: Arrays, steps: list[Step] | None) -> None:
+        """Adds the nodes' outputs to `arrays`."""
+        for node in nodes:
+            start = time.perf_counter()
+            arrays.update(self._format.run_in_numpy(node, arrays))
+            if steps is not None:
+                steps.append(Step((self._format.source(node),), "NumPy", time.perf_counter() - start, False))
+
+    def _note_shortcut(self, request: Request, first_leg: _Leg) -> None:
+        """If one plan did all of a run, the session can call it directly the next time."""
+        is_new = self.whole is None or self.whole.bound is not first_leg.bound
+        if is_new and _is_whole(request, first_leg.route) and first_leg.bound:
+            self.whole = self._shortcut(request, first_leg.route, first_leg.bound)
 
     def count_native(self, seconds: float) -> None:
         """Is told the time that each plan took. It does nothing unless a subclass overrides it."""
@@ -219,7 +233,7 @@ class Runner:
         state = self.state
         return arrays | {name: state[name] if _is_like(state.get(name), x) else x for name, x in route.state.items()}
 
-    def _run_natively(self, stop: _Stop, arrays: Arrays, steps: list[Step] | None, new_legs: list[Any]) -> _Leg:
+    def _run_natively(self, stop: _Stop, arrays: Arrays, steps: list[Step] | None, new_legs: list[_StoredLeg]) -> _Leg:
         """Adds the outputs of some leg to `arrays`."""
         if steps is not None:
             segment, arguments = self.segment(stop.task, arrays)
@@ -239,13 +253,15 @@ class Runner:
             bound.check_outdated()
 
     def _try(self, leg: _Leg, arrays: Arrays, keeps_state: bool) -> bool:
+        """Runs the leg if it holds for `arrays`, and says whether it did."""
         bound, route = leg.bound, leg.route
         if bound is None or bound.is_outdated:
             if (bound := cpu.BoundPlan.if_for_this_machine(leg.plan, self._team)) is None:
                 return False
             leg.bound = bound
         if not route.state:
-            start, has_run = time.perf_counter(), _run_plan(bound, route, arrays, arrays)
+            start = time.perf_counter()
+            has_run = _run_plan(bound, route, arrays, arrays)
             self.count_native(time.perf_counter() - start)
             return has_run
         with _turn(self._turns):
@@ -285,6 +301,7 @@ class _Opened:
 
 
 def _run_plan(bound: cpu.BoundPlan, route: Route, given: Arrays, arrays: Arrays) -> bool:
+    """Reads `given`, and adds the results to `arrays`. It gives False if the plan declines."""
     if (arguments := route.arguments(given)) is None:
         return False
     results = bound.run(*arguments)
@@ -300,6 +317,15 @@ def _run_plan(bound: cpu.BoundPlan, route: Route, given: Arrays, arrays: Arrays)
 def _is_whole(request: Request, route: Route) -> bool:
     is_only_native = route.rest is None and not (route.in_numpy or route.pinned or route.numbers)
     return is_only_native and route.outputs == (*request.wanted, *route.state)
+
+
+def _private_results(names: Sequence[str], arrays: Arrays, fresh: set[str]) -> list[Any]:
+    """A fresh array is given away once. All else is copied."""
+    results = []
+    for name in names:
+        results.append(arrays[name] if name in fresh else _private_copy(arrays[name]))
+        fresh.discard(name)
+    return results
 
 
 def _private_copy(result: Any) -> Any:

@@ -15,7 +15,7 @@ from lowp._graph.loops import FEW_COLUMNS, Loop
 from lowp._graph.operators.dense import DenseProduct
 from lowp._graph.operators.float_convolution import FloatConvolution
 from lowp._graph.places import Buffer, Place, long_axes, merged, typical
-from lowp._graph.sizes import Shape, equal, is_one, same
+from lowp._graph.sizes import Shape, is_one, same
 
 _LAYERS = (ops.Product, ops.Convolution, DenseProduct, FloatConvolution)
 
@@ -33,7 +33,7 @@ def with_sequels(steps: Sequence[Loop | OperatorStep], results: Sequence[Place])
     for step in steps:
         before = found[-1] if found else None
         if isinstance(before, OperatorStep) and isinstance(step, Loop) and (axes := _as_matrix(before, step)):
-            is_private = users[before.result.buffer] == 2
+            is_private = users[before.result.buffer] == 2  # the layer and the loop
             found[-1] = Joined(_in_place(before, step) if is_private else before, step, axes)
         else:
             found.append(step)
@@ -68,8 +68,8 @@ def _as_matrix(layer: OperatorStep, loop: Loop) -> list[Shape] | None:
 def _axis_like(read: Place, result: Place, axis: int) -> int | None:
     """The axis of `read` that moves as this one of `result` does."""
     walks = enumerate(zip(read.shape, read.strides, strict=True))
-    length, stride = result.shape[axis], result.strides[axis]
-    return next((number for number, walk in walks if equal(walk[0], length) and equal(walk[1], stride)), None)
+    wanted = result.shape[axis], result.strides[axis]
+    return next((number for number, walk in walks if same(walk, wanted)), None)
 
 
 def _in_place(layer: OperatorStep, loop: Loop) -> OperatorStep:

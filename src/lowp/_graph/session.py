@@ -89,7 +89,8 @@ class BaseSession:
         self._lowp_nodes = tuple(outline.lowp_nodes)
         self._runner = runner
         self._fixed: Mapping[str, Any] = {}  # inputs that have only one legal value, which the session fills in
-        # The last run's names, a call that declines any feeds unlike those that were checked then, and its errors.
+        # From the last run that was one native call: its `names`, that call, and what turns its faults into errors.
+        # The call declines feeds unlike those that were checked then. This is a bare tuple, as it is on the fast path.
         self._shortcut: tuple[list[str] | None, Callable[[Any], Any], Callable[[bytes], Exception]] | None = None
 
     def reset(self) -> None:
@@ -145,7 +146,7 @@ class BaseSession:
         return steps
 
     def _request(self, names: Any, feeds: Any) -> tuple[Request, dict[str, Any]]:
-        """With the checked feeds. Some may be missing, since only a format knows which the wanted tensors need."""
+        """The request, and the checked feeds. Only a format knows which feeds are needed, so some may be missing."""
         wanted = self._output_names if names is None else self._check_names(names)
         checked = self._check_feeds(feeds)
         return Request(wanted, self._optional.intersection(checked)), checked

@@ -17,8 +17,8 @@ from lowp._spec.checks import check_dtype
 
 # A small file must not make loading fill memory or take long. What is not folded is computed by each run.
 MAX_GROWN_CONSTANT = 2**22  # elements, unless its inputs have as many
-MAX_FOLDED_BYTES = 2**27  # in one translation, plus the next for each byte of the model's weights
-FOLDED_PER_STORED_BYTE = 32
+MAX_FOLDED_BYTES = 2**27  # in one translation
+FOLDED_PER_STORED_BYTE = 32  # how many more bytes each byte of the model's weights allows
 _ALWAYS_FOLDED_BYTES = 4096  # such as shapes, which translators must know
 _MOST_FOLDED_PRODUCTS = 2**18  # of floats, which NumPy takes one by one
 _MAPS = {primitive: ops.Map(primitive) for primitive in PRIMITIVES}
@@ -154,7 +154,8 @@ def make(op: ops.Op, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype, co
 
 def folded(tensor: Tensor) -> Tensor:
     """A constant if its inputs all are, unless it involves a symbol or is too costly. Or else `tensor` itself."""
-    op, values = tensor.op, []
+    op = tensor.op
+    values = []
     for source in tensor.inputs:
         if not isinstance(source.op, ops.ConstantArray):
             return tensor
@@ -180,7 +181,7 @@ def _is_worth_folding(tensor: Tensor, values: list[np.ndarray]) -> bool:
 
 
 def allows_constant(size: int, dtype: np.dtype, size_of_inputs: int) -> bool:
-    """Whether one of `size` elements may be folded. It is taken from the allowance."""
+    """Whether a constant of `size` elements may be folded. Asking takes its bytes from the allowance."""
     if size * dtype.itemsize <= _ALWAYS_FOLDED_BYTES:
         return True
     if size > max(MAX_GROWN_CONSTANT, size_of_inputs):

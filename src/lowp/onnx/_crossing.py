@@ -65,7 +65,7 @@ class Crossing:
     def is_in_parts(self, name: str) -> bool:
         return name not in self._arrays and bool(self.form_of(name).parts)
 
-    # In
+    # Into the segment
 
     def arriving(self, name: str) -> Any:
         if name not in self._arrived:
@@ -113,7 +113,7 @@ class Crossing:
         return tuple((name, tuple(map(_kind, sizes.flat))) for name, sizes in self._read_as_numbers())
 
     def symbols(self) -> list[Size]:
-        """Those that `numbers` leaves open."""
+        """The symbols that stand for inputs' elements, in the order that `numbers` has them."""
         numbers = [size for _, sizes in self._read_as_numbers() for size in sizes.flat if type(size) is Symbolic]
         return [mirrored(size) if _kind(size) == NEGATIVE else size for size in numbers]
 
@@ -121,7 +121,7 @@ class Crossing:
         numbers = self._scope.numbers
         return [(name, numbers[source]) for name, source in self.inputs.items() if source in numbers]
 
-    # Out
+    # Out of the segment
 
     def send_whole(self, name: str, value: Any) -> CrossingForm:
         """Passes a value out of the segment as one array."""

@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 class OnnxProgram:
-    """It is the `ModelFormat` of an ONNX graph, unless it has `refusals`."""
+    """The `ModelFormat` of an ONNX graph. If it has any `refusals`, it cannot run."""
 
     def __init__(self, graph: Graph, settings: Settings, settled: Collection[str] = ()) -> None:
         """`settled` are the outer constants that no feed can change."""
@@ -126,7 +126,7 @@ class OnnxProgram:
             self.refusals.append(Refusal(node, reason))
         # A body may never end, so it waits for a run.
         elif is_needed and node.kind not in CONTROL and all(name in self._constants for name in node.inputs if name):
-            with suppress(Exception):  # it comes again in a run that needs this node
+            with suppress(Exception):  # a run that needs this node raises the error again
                 self._constants.update(fold(self, node, [self._constants.get(name) for name in node.inputs]))
 
     def _why_refused(self, node: Node) -> str | None:
@@ -157,17 +157,17 @@ class OnnxProgram:
         constants = {name: value for name, value in self._constants.items() if name not in stale}
         nodes, fed = needed_by(request.wanted, self.nodes, constants)
         needed = set(nodes)
-        readers = dict[str, list[int]]()
+        readers: dict[str, list[int]] = {}
         first = []
         for number, node in enumerate(self.nodes):
             if node in needed:
                 inputs = {name for name in node.inputs if name and name not in constants}
                 for name in inputs:
                     readers.setdefault(name, []).append(number)
-                first += [number] if inputs <= fed else []
-        return RequestWork(
-            constants, readers, [name for name in (*self.graph.inputs, *self.graph.outer) if name in fed], first
-        )
+                if inputs <= fed:
+                    first.append(number)
+        feeds = [name for name in (*self.graph.inputs, *self.graph.outer) if name in fed]
+        return RequestWork(constants, readers, feeds, first)
 
 
 class _Body:

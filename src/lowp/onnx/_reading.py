@@ -23,12 +23,16 @@ from lowp.onnx._tensors import to_array
 
 ModelSource = str | os.PathLike | bytes | onnx.ModelProto
 
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+# Protobuf's wire types, which are the low three bits of a field's key.
+_VARINT = 0
+_DELIMITED = 2
+_FIXED_SIZES = {1: 8, 5: 4}  # in bytes
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | _DELIMITED
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER << 3 | _DELIMITED
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _DELIMITED
 _UNCOPIED = ("graph", "initializer", "training_info", "value_info")
-_LARGE_BYTES, _MOST_VARINT_BYTES = 4096, 10
+_LARGE_BYTES = 4096
+_MOST_VARINT_BYTES = 10
 
 
 class ModelContents(NamedTuple):
@@ -49,7 +53,9 @@ def read_model(source: ModelSource, external_files: list[str] | None = None) -> 
         elif isinstance(source, bytes):
             model, initializers = _parse(io.BytesIO(source), ExternalData(None))
         else:
-            model, initializers = _open(path := os.fsdecode(source), files := ExternalData(path))
+            path = os.fsdecode(source)
+            files = ExternalData(path)
+            model, initializers = _open(path, files)
             if external_files is not None:
                 external_files += files.locations
     except DecodeError as error:
@@ -97,12 +103,12 @@ def _parse(file: BinaryIO, files: ExternalData) -> ModelContents:
 
 
 def _read_tensor(file: BinaryIO, end: int) -> tuple[onnx.TensorProto, np.ndarray | None]:
-    """A large one comes without its `raw_data`, which follows it."""
+    """A tensor, and its `raw_data` if it is large, which the tensor itself then lacks."""
     if (size := end - file.tell()) < _LARGE_BYTES:
         return onnx.TensorProto.FromString(file.read(size)), None
     header, raw = bytearray(), None
     for raw_end in _fields(file, end, _RAW_DATA, header):
-        raw = np.empty(raw_end - file.tell(), np.uint8)  # which has huge pages, and so fills sooner than bytes do
+        raw = np.empty(raw_end - file.tell(), np.uint8)  # NumPy asks for huge pages, so this fills sooner than bytes
         if file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
             raise DecodeError("the file was cut short while it was read")
     return onnx.TensorProto.FromString(bytes(header)), raw

@@ -28,7 +28,7 @@ from lowp.onnx._stored import digest_of, read_with_digest
 
 
 class _Unopened:
-    """A `OnnxProgram` that is made only when it is needed, which it is not while the cache has plans."""
+    """An `OnnxProgram` that is made only when it is needed, which it is not while the cache has plans."""
 
     def __init__(self, contents: ModelContents, settings: Settings) -> None:
         self._contents, self._settings = contents, settings

@@ -96,11 +96,12 @@ class Tracer:
         self._crossing = Crossing(program.graph, self._scope, arrays, {name: form for name, _, form in task.live})
         self._unread = {name: readers for name, readers, _ in task.live}
         self._values: dict[str, Any] = {"": None}  # those that this segment makes
-        self._ready, self._waiting = sorted(task.ready), list[int]()
+        self._ready = sorted(task.ready)  # a heap
+        self._waiting: list[int] = []  # for a later segment
         self._missing: dict[int, int] = {}  # how many of its inputs a node still lacks
         self._postponed = set(task.postponed)
         self._in_numpy: list[int] = []
-        self._from_numpy: set[str] = set()  # after this segment's native run
+        self._from_numpy: set[str] = set()  # the tensors that NumPy gives, after this segment's native run
 
     def segment(self) -> Segment:
         with self._scope.entered():
@@ -109,22 +110,26 @@ class Tracer:
             return self._finish()
 
     def _visit(self, number: int) -> None:
+        """Translates a node, or leaves it to NumPy, or leaves it for a later segment."""
         node = self._program.nodes[number]
+        # A node that reads a result from NumPy can be translated only once that has its shape.
         must_wait = node.kind in TRANSLATORS
         if self._from_numpy.isdisjoint(node.inputs):
             try:
                 self._values.update(self._translate(node))
-                return self._pass(node)
+                self._pass(node)
+                return
             except NoGraphForm:
                 must_wait = False
             except NotYetKnown:
                 must_wait = number not in self._task.postponed
                 self._postponed.add(number)
         if must_wait:
-            return self._waiting.append(number)
-        self._in_numpy.append(number)
-        self._from_numpy.update(filter(None, node.outputs))
-        return self._pass(node)
+            self._waiting.append(number)
+        else:
+            self._in_numpy.append(number)
+            self._from_numpy.update(filter(None, node.outputs))
+            self._pass(node)
 
     def _translate(self, node: Node) -> dict[str, Any]:
         if all(map(self._is_constant, node.inputs)):
@@ -159,6 +164,24 @@ class Tracer:
                 if not self._missing[reader]:
                     heapq.heappush(self._ready, reader)
 
+    def _rest(self, at_hand: list[str]) -> tuple[RestOfRun, tuple[str, ...]]:
+        """Sends out what later segments read. Gives their task, and the names of the arrays to keep for it."""
+        live = []
+        kept = list(at_hand)
+        for name, readers in self._unread.items():
+            if not readers and name not in self._wanted:
+                continue
+            if readers and name in self._values:
+                form = self._crossing.send(name, self._values[name])
+            else:
+                form = self._crossing.form_of(name)
+            live.append((name, readers, form))
+            if readers:
+                kept += form.names(name)
+        waiting = tuple(sorted(self._waiting))
+        postponed = frozenset(self._postponed.intersection(waiting))
+        return RestOfRun(self._task.request, tuple(sorted(live)), waiting, postponed), tuple(dict.fromkeys(kept))
+
     def _finish(self) -> Segment:
         crossing, task = self._crossing, self._task
         at_hand = [name for name in self._wanted if name in self._unread or not self._waiting]
@@ -166,18 +189,7 @@ class Tracer:
         for name in dict.fromkeys([*at_hand, *read_in_numpy]):
             if name in self._values or name in self._work.constants or crossing.is_in_parts(name):
                 crossing.send_whole(name, self._value(name))
-        rest, kept = None, list(at_hand)
-        if self._waiting:
-            live = []
-            for name, readers in self._unread.items():
-                if readers or name in self._wanted:
-                    form = crossing.send(name, self._values[name]) if readers and name in self._values else None
-                    live.append((name, readers, form or crossing.form_of(name)))
-                    kept += live[-1][2].names(name) if readers else []
-            waiting = tuple(sorted(self._waiting))
-            rest = RestOfRun(
-                task.request, tuple(sorted(live)), waiting, frozenset(self._postponed.intersection(waiting))
-            )
+        rest, kept = self._rest(at_hand) if self._waiting else (None, ())
         route = Route(
             inputs=tuple(crossing.inputs),
             outputs=tuple(crossing.outputs),
@@ -188,7 +200,7 @@ class Tracer:
             in_numpy=tuple(self._in_numpy),
             rest=rest,
             waiting=tuple(self._waiting),
-            kept=tuple(dict.fromkeys(kept)) if rest else (),
+            kept=kept,
         )
         outputs = with_channels_last(with_siblings_joined(list(crossing.outputs.values())))
         return Segment(route, Model(list(crossing.inputs.values()), outputs, self._scope.trace, crossing.symbols()))

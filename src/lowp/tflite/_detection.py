@@ -110,25 +110,27 @@ def _suppress(scores: Tensor, corners: Tensor, options: _Options, most_per_group
     """`scores` has a row for each group, and a column for each anchor."""
     groups, anchors = map(int, scores.shape)
     group_numbers, taken = build.reshape(positions(groups), (groups, 1)), constant(0, INT32)
-    left, turns = select(scores >= options.nms_score_threshold, scores, _STRUCK_OUT), []
+    remaining = select(scores >= options.nms_score_threshold, scores, _STRUCK_OUT)
+    turns = []
     for _ in range(options.max_detections):
-        bests = build.reduce("max", left, [1])
+        bests = build.reduce("max", remaining, [1])
         if most_per_group < options.max_detections:
             bests = select(taken < most_per_group, bests, _STRUCK_OUT)
         if groups == 1:
             best = bests
             group = group_numbers
-            row = left
+            row = remaining
         else:
             best = build.reduce("max", bests, [0])
             group = first_true(apply("equal", bests, best), 0)
-            row = build.gather(left, build.reshape(group, [1]))
+            row = build.gather(remaining, build.reshape(group, [1]))
         anchor = first_true(apply("equal", row, best), 1)
         turns.append((best, group, anchor))
         chosen = build.gather(corners, build.reshape(anchor, [1]), 1)
         is_near = (_overlaps(chosen, corners) > options.nms_iou_threshold) | apply("equal", positions(anchors), anchor)
         is_own = apply("equal", group_numbers, group)
-        left, taken = select(is_near & is_own, _STRUCK_OUT, left), taken + is_own.cast(INT32)
+        remaining = select(is_near & is_own, _STRUCK_OUT, remaining)
+        taken = taken + is_own.cast(INT32)
     return _Choices(*(build.concatenate(column, 0) for column in zip(*turns, strict=True)))
 
 

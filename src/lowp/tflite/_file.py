@@ -35,6 +35,7 @@ _CODED = ("int4", "int8", "uint8", "int16")
 _DTYPES = {name: np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")}
 _DTYPES["int4"] = _DTYPES["int8"]
 _DTYPES["resource"] = _DTYPES["int32"]  # a variable's handle is its number
+_ITEMS_PER_BYTE = 4  # the most that reading a file may give; see `File._spend`
 _BUILTIN_CODE = 10  # its place in the vtable of an OperatorCode
 _EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4  # every field of it has its default
 
@@ -125,7 +126,7 @@ class File:
         self.data = data
         self.number = number
         self._model = tflite.Model.GetRootAs(data)
-        self._allowance = 4 * len(data)
+        self._allowance = _ITEMS_PER_BYTE * len(data)
         self.graph_count = self._model.SubgraphsLength()
         if self._model.Version() != 3 or not self.graph_count:
             raise ValueError(f"it needs schema version 3 and a graph, but has version {self._model.Version()}")
@@ -165,7 +166,9 @@ class File:
         """Another graph of the same file."""
         if number not in self._graphs:
             other = File(self.data, number)
-            next(iter(self._graphs.values()))._spend(4 * len(self.data) - other._allowance + len(other.tensors))
+            # The graph that was read first pays for the others, so that the allowance bounds the whole file.
+            spent = _ITEMS_PER_BYTE * len(self.data) - other._allowance
+            next(iter(self._graphs.values()))._spend(spent + len(other.tensors))
             other._graphs = self._graphs
             self._graphs[number] = other
         return self._graphs[number]

@@ -17,6 +17,14 @@ from lowp.tflite._ports import check_known, describe, integer_products, port
 from lowp.tflite._translate import Translation, translate
 
 
+def _with_symbols(trace: Trace, shape: Shape, signature: Sequence[int | None]) -> Shape:
+    """Each size that the signature leaves open becomes a symbol. Inputs share it where their axis and size agree."""
+    return tuple(
+        size if fixed is not None else trace.symbol(f"axis {axis}={size}", size)
+        for axis, (size, fixed) in enumerate(zip(shape, signature, strict=True))
+    )
+
+
 class TfliteFormat:
     def __init__(self, file: File) -> None:
         self._file = file
@@ -55,13 +63,8 @@ class TfliteFormat:
             return declared, None
         trace = Trace()
         signatures = {file.tensors[index].name: file.signatures[index] for index in file.inputs}
-        symbolic = [
-            tuple(
-                size if wanted is not None else trace.symbol(f"axis {axis}={size}", size)
-                for axis, (size, wanted) in enumerate(zip(shape, signatures[each.name], strict=True))
-            )
-            for each, shape in zip(file.free_inputs, shapes, strict=True)
-        ]
+        pairs = zip(file.free_inputs, shapes, strict=True)
+        symbolic = [_with_symbols(trace, shape, signatures[each.name]) for each, shape in pairs]
         with suppress(ValueError):  # fixed sizes give the plainer message
             return translate(file, symbolic), trace
         try:

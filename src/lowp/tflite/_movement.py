@@ -80,7 +80,8 @@ def _unpack(node: TfliteNode) -> list[Tensor]:
 
 def _cut(x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
     length = int(x.shape[build.check_axis(axis, x.ndim)])
-    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    rest = length - (sum(sizes) + 1)  # for a size of -1, which the sum includes
+    sizes = [rest if size == -1 else size for size in sizes]
     if sum(sizes) != length or min(sizes) < 0:
         raise ValueError(f"it cannot split an axis of {length} into {sizes}")
     edges = itertools.accumulate(sizes, initial=0)

@@ -86,11 +86,7 @@ class TfliteNode(NamedTuple):
         return scale_of(self.outputs[0])
 
     def code_range(self, activation: str) -> tuple[int, int]:
-        """The output codes that an activation lets through."""
-        scale, zero_point, _ = self.coding
-        least, most = limits(self.dtype)
-        low, high = (round_away(np.array(RANGES[activation], np.float32) / scale) + zero_point).tolist()
-        return int(max(low, least)), int(min(high, most))
+        return code_range(self.outputs[0], activation)
 
     def to_codes(self, steps: Tensor, activation: str = "NONE") -> Tensor:
         """The output that lies `steps` from its zero point."""
@@ -123,6 +119,15 @@ def coding_of(tensor: Tensor | Declared) -> Coding:
     if not (0 < coding.scale < np.inf and low <= coding.zero_point <= high):
         raise ValueError(f"a tensor of {dtype} has the scale {coding.scale} and the zero point {coding.zero_point}")
     return coding
+
+
+def code_range(output: Declared, activation: str) -> tuple[int, int]:
+    """The codes of `output` that an activation lets through."""
+    scale, zero_point, _ = coding_of(output)
+    assert output.dtype is not None
+    least, most = limits(output.dtype)
+    low, high = (round_away(np.array(RANGES[activation], np.float32) / scale) + zero_point).tolist()
+    return int(max(low, least)), int(min(high, most))
 
 
 def scale_of(tensor: Tensor | Declared) -> float:

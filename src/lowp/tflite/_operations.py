@@ -14,11 +14,10 @@ import tflite
 
 from lowp._operations import NoArithmetic, Operation, Operations, Values, roles
 from lowp._operations.arithmetic import Arithmetic, Spread
-from lowp._spec.checks import EIGHT_BIT, limits
+from lowp._spec.checks import EIGHT_BIT
 from lowp._spec.stages import FixedPoint, FloatScale
 from lowp.tflite._file import Declared, File, FileOperator, _names, vector
-from lowp.tflite._fixed_point import round_away
-from lowp.tflite._node import CODES, RANGES, coding_of, fused_activation, scale_of
+from lowp.tflite._node import CODES, code_range, coding_of, fused_activation, scale_of
 from lowp.tflite._products import _FAR_OUT
 from lowp.tflite._windows import window_of
 
@@ -55,11 +54,8 @@ def _rows(depth: int, x: np.ndarray) -> np.ndarray:
 
 def _codes(y: Declared, activation: str) -> dict[str, Any]:
     """A stage's keywords."""
-    assert y.dtype is not None
-    scale, zero_point, _ = coding_of(y)
     with np.errstate(all="ignore"):
-        clamp = round_away(np.array(RANGES[activation], np.float32) / scale) + zero_point
-    return {"zero_point": zero_point, "dtype": y.dtype, "clamp": clamp.clip(*limits(y.dtype)).astype(int).tolist()}
+        return {"zero_point": coding_of(y).zero_point, "dtype": y.dtype, "clamp": code_range(y, activation)}
 
 
 def _arithmetic(operator: FileOperator, inputs: dict[str, Declared], values: Values) -> Arithmetic:

@@ -84,9 +84,8 @@ class _Walk:
         tensors = {d.name: constant(d.value, coding=d.coding) for d in graph.tensors if d.value is not None} | inputs
         for declared in graph.tensors:
             if declared.is_variable and declared.name not in inputs and declared.name not in unknown:
-                tensors[declared.name] = self.variables.read(state_name(graph, declared), declared).coded(
-                    declared.coding
-                )
+                value = self.variables.read(state_name(graph, declared), declared)
+                tensors[declared.name] = value.coded(declared.coding)
         for operator in graph.operators:
             if unknown and any(graph.tensors[index].name in unknown for index in _written_by(graph, operator)):
                 continue

@@ -47,9 +47,8 @@ class DenseProduct(Operator):
         step[step == 0] = 1
         zero_point = np.rint(below / step).clip(0, _STEPS)
         centred = (np.rint(x / step) + zero_point).clip(0, _STEPS) - zero_point
-        sums = centred.astype(np.float64) @ np.hstack(self.codes).astype(
-            np.float64
-        )  # exact, since they stay below 2**53
+        # These sums are exact, since they stay below 2**53.
+        sums = centred.astype(np.float64) @ np.hstack(self.codes).astype(np.float64)
         y = (sums + 0.0).astype(FLOAT32) * (step * self.scale)  # an integer sum is never -0
         return np.where(is_finite, y if self.bias is None else y + self.bias, np.float32("nan"))
 

@@ -24,8 +24,9 @@ from lowp._spec.window import Window, check_groups, check_window
 
 UNBOUNDED = (-math.inf, math.inf)
 _MOST_FOLDED_PRODUCTS = 2**18
-_MOST_SPREAD_WEIGHTS = 2**24  # or else this many times as many as the filters have:
-_MOST_SPREADING = 16
+# A transposed convolution's filters are spread out with zeros, to the larger of these two limits.
+_MOST_SPREAD_WEIGHTS = 2**24
+_MOST_SPREADING = 16  # times as many weights as the filters have
 
 
 def float_convolution(
@@ -49,7 +50,8 @@ def float_convolution(
         raise ValueError(f"weights of shape {w.shape} in {groups} groups do not fit images of shape {x.shape}")
     if bias is not None and bias.shape != (len(w),):
         raise ValueError(f"bias must have one value per output channel, shape ({len(w)},), not {bias.shape}")
-    if w.shape[3] == 1 and 1 < groups < len(w):  # with its own copy of a channel, each result has a lane
+    if w.shape[3] == 1 and 1 < groups < len(w):
+        # Each channel has several filters. A copy of it for each lets vectors run across the channels.
         copies = build.broadcast(build.reshape(x, (*x.shape, 1)), (*x.shape, len(w) // groups))
         x, groups = build.reshape(copies, (*x.shape[:3], len(w))), len(w)
     addends = np.zeros(len(w), FLOAT32) if bias is None else bias.astype(FLOAT32, copy=False)

@@ -97,7 +97,7 @@ def _padding_as_bias(mask: Value, batch: Size, keys: Size, hidden: float) -> Ten
 
 
 def _terms(node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Value | None, bias: Value | None) -> Attending:
-    """Of one of onnxruntime's operators."""
+    """Reads the attributes and the mask that onnxruntime's attention operators share."""
     if node.attribute("do_rotary") or node.attribute("past_present_share_buffer"):
         raise NoGraphForm
     batch, _, queries, _ = query.shape

@@ -57,7 +57,10 @@ def scale_of(node: Node, query: Tensor) -> float:
 
 @dataclass
 class Attending:
-    """The terms of `attend`, and two that it lacks. With those, or for whoever reads them, the scores are stored."""
+    """The terms of `attend`, and `softcap` and `sinks`, which it lacks.
+
+    With either of those two, or if the model outputs the scores, attention is built from products and Maps.
+    """
 
     query: Tensor
     key: Tensor

@@ -24,7 +24,7 @@ from lowp.onnx._translate.float_convolutions import convolved
 from lowp.onnx._translate.layers import Contraction, Scaled, Sums, split_scale
 from lowp.onnx._translate.movement import as_images, channels_first, transposed
 from lowp.onnx._translate.rounded import Rounded
-from lowp.onnx._translate.table import TRANSLATORS, always, translates
+from lowp.onnx._translate.table import TRANSLATORS, always, padded, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, known, real, shared, tensor
 from lowp.onnx._windows import WindowAxis, kept_plane, plane, window_axes
 
@@ -52,6 +52,7 @@ def product_layer(a: Value, a_zero_point: Value | None, b: Value, b_zero_point: 
     rows, columns, shape = _as_matrices(tensor(a), tensor(b))
     row_zeros = constant(0, a.dtype) if a_zero_point is None else tensor(a_zero_point)
     column_zeros = constant(0, b.dtype) if b_zero_point is None else tensor(b_zero_point)
+    # A product takes one zero point for A, and constants by column for B. Any others become a correction to its sums.
     takes_a = is_single(row_zeros)
     takes_b = column_zeros.value is not None and all(size == 1 for size in column_zeros.shape[:-1])
     zero_points: dict[str, Any] = {
@@ -178,8 +179,10 @@ def integer_layer(node: Node, x: Value, w: Value, x_zero_point: Any = None, w_ze
 
 @translates("QLinearMatMul", "QLinearConv", multiplies_integers=always)
 def qlinear_layer(node: Node, *inputs: Any) -> Value:
-    x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias, *_ = *inputs, None
-    layer, alpha = _layer(node, x, x_zero_point, w, w_zero_point), node.attribute("alpha", 1.0)
+    x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point = inputs[:8]
+    (bias,) = padded(inputs[8:], 1)
+    layer = _layer(node, x, x_zero_point, w, w_zero_point)
+    alpha = node.attribute("alpha", 1.0)
     y = scaled(layer, _along_rows(real(x_scale)), real(w_scale), alpha, bias=_optional(bias))
     return y.tensor if y_scale is None else y.quantized(per_tensor(y_scale, y_zero_point))
 
@@ -187,7 +190,7 @@ def qlinear_layer(node: Node, *inputs: Any) -> Value:
 @translates("com.microsoft.QGemm", multiplies_integers=always)
 def qgemm(node: Node, *inputs: Any) -> Value:
     """QLinearMatMul with Gemm's attributes, a bias that comes earlier, and float32 results without y_zero_point."""
-    bias, y_scale, y_zero_point, *_ = *inputs[6:], None, None, None
+    bias, y_scale, y_zero_point = padded(inputs[6:], 3)
     if y_zero_point is None and y_scale is not None:
         return tensor(qlinear_layer(node, *inputs[:6], None, None, bias)) / build.reshape(real(y_scale), ())
     return qlinear_layer(node, *inputs[:6], y_scale, y_zero_point, bias)
@@ -195,7 +198,7 @@ def qgemm(node: Node, *inputs: Any) -> Value:
 
 @translates("com.microsoft.MatMulIntegerToFloat", multiplies_integers=always)
 def matmul_integer_to_float(_: Node, a: Value, b: Value, a_scale: Value, b_scale: Value, *optional: Any) -> Scaled:
-    a_zero_point, b_zero_point, bias, *_unused = *optional, None, None, None
+    a_zero_point, b_zero_point, bias = padded(optional, 3)
     layer = product_layer(a, a_zero_point, b, b_zero_point)
     return scaled(layer, real(a_scale), real(b_scale), float_bias=_optional(bias), requantizes=False)
 

@@ -14,7 +14,7 @@ from lowp._graph.primitives import FLOAT32, INT32
 from lowp._graph.tensor import Tensor, clip, constant, fma, maximum, select
 from lowp._spec.checks import check_choice
 from lowp.onnx._node import Node
-from lowp.onnx._translate.table import always, translates
+from lowp.onnx._translate.table import always, padded, translates
 from lowp.onnx._translate.values import NoGraphForm, Value, real, tensor
 
 Activation = Callable[[Tensor], Tensor]
@@ -129,7 +129,8 @@ def _layer(
     ):
         raise ValueError(f"X of shape {x.shape} and these weights do not fit a {direction} layer of {units} units")
     swapped = partial(build.transpose, axes=(1, 0, 2)) if node.attribute("layout") else lambda x: x
-    steps, rows, _ = (x := swapped(x)).shape
+    x = swapped(x)
+    steps, rows, _ = x.shape
     zeros = build.broadcast(constant(0, FLOAT32), (len(w), rows, units))
     states = [zeros if first is None else swapped(first) for first in firsts[: kind.states]]
     is_live = None
@@ -143,7 +144,7 @@ def _layer(
         if is_live is not None:
             cell, inputs = partial(_while_live, cell), [*inputs, is_live.cast(FLOAT32)]
         first = _stacked([_row(state, number) for state in states], 0)
-        history = recurrence(cell, r[number], first, [in_order(x) if x.ndim == 3 else x for x in inputs])
+        history = recurrence(cell, r[number], first, [in_order(term) if term.ndim == 3 else term for term in inputs])
         hidden = in_order(_row(build.transpose(build.slice_axis(history, 0, 1, None), (1, 0, 2, 3)), 0))
         last = _row(history, -1)
         sequences.append(hidden if is_live is None else select(is_live, hidden, 0))
@@ -160,12 +161,15 @@ def _constant(value: Value) -> np.ndarray:
     return array
 
 
+def _floats(weights: Value) -> list[GateWeights]:
+    return [GateWeights(matrix.T) for matrix in _constant(real(weights))]
+
+
 @translates(*_KINDS)
 def float_layer(node: Node, x: Value, w: Value, r: Value, *optional: Any) -> tuple[Tensor, ...]:
     if node.kind == "GRU" and not node.attribute("linear_before_reset"):  # whose steps each have two products
         raise NoGraphForm
-    matrices = ([GateWeights(matrix.T) for matrix in _constant(real(weights))] for weights in (w, r))
-    return _layer(node, _KINDS[node.kind], real(x), next(matrices), next(matrices), *(*optional, *[None] * 5)[:5])
+    return _layer(node, _KINDS[node.kind], real(x), _floats(w), _floats(r), *padded(optional, 5))
 
 
 def _coded(codes: Value, *terms: Value) -> list[GateWeights]:

@@ -95,7 +95,7 @@ class Deferred(ABC):
 
 
 class Light(Deferred):
-    """It stands for no work that two readers should share, so each may take it apart."""
+    """A deferred result that stays so even if it has several readers, since it holds no work that they would repeat."""
 
 
 @dataclass(eq=False)
@@ -146,11 +146,12 @@ def entries(value: Value) -> np.ndarray:
         return value.entries
     if isinstance(value, np.ndarray) or value.dtype not in (INT32, INT64) or traced(count(value.shape)) > MOST_NUMBERS:
         return known(value).astype(object)
-    steps, found = _moves_behind(tensor(value)), dict[Tensor, np.ndarray]()
+    steps = _moves_behind(tensor(value))
     if steps is None or any(traced(count(step.shape)) > MOST_NUMBERS for step in steps):
         if _depends_on_a_run(tensor(value)):
             raise NotYetKnown
         return known(value).astype(object)
+    found: dict[Tensor, np.ndarray] = {}
     for step in steps:
         shape = tuple(map(int, step.shape))
         if isinstance(step.op, ops.Input):
@@ -176,6 +177,7 @@ def _moves_behind(x: Tensor) -> list[Tensor] | None:
 
 
 def _depends_on_a_run(x: Tensor, but_for_sizes: bool = False) -> bool:
+    """Whether `x` comes from an input, or from a symbolic size unless `but_for_sizes`."""
     seen, stack = set[Tensor](), [x]
     while stack:
         step = stack.pop()
