@@ -1,4 +1,4 @@
-"""Speed and accuracy of two published models in float32, through quantize_dynamic, and through lowp.
+"""Speed and accuracy of two published models in float32 and bfloat16, through quantize_dynamic, and through lowp.
 
 Needs torch and transformers, and downloads the models from huggingface.co.
 """
@@ -77,12 +77,17 @@ def quantize_dynamic(model):
 
 
 def variants(model):
-    return {"float32": model, "quantize_dynamic": quantize_dynamic(model), "lowp": lowp.torch.convert(model)}
+    return {
+        "float32": model,
+        "bfloat16": copy.deepcopy(model).bfloat16(),
+        "quantize_dynamic": quantize_dynamic(model),
+        "lowp": lowp.torch.convert(model),
+    }
 
 
 def embed(model, batch):
     mask = batch["attention_mask"][..., None]
-    return (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+    return (model(**batch).last_hidden_state.float() * mask).sum(1) / mask.sum(1)
 
 
 def cosines(model, original, tokenizer):
@@ -95,7 +100,8 @@ def perplexity(model, tokenizer):
     losses = []
     for passage in PASSAGES:
         tokens = tokenizer(passage, return_tensors="pt")["input_ids"]
-        losses.append(nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:], reduction="none"))
+        logits = model(tokens).logits[0, :-1].float()
+        losses.append(nn.functional.cross_entropy(logits, tokens[0, 1:], reduction="none"))
     return torch.cat(losses).mean().exp().item()
 
 
