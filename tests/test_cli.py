@@ -68,8 +68,9 @@ def test_python_dash_m_runs_the_demo():
 
 
 def test_help_lists_the_commands(cli):
-    assert "{demo,info,run,dump,check,matmul,bench}" in cli("")[1]
-    assert all(cli(f"{command} --help")[0] == 0 for command in ("demo", "info", "run", "check", "matmul", "bench"))
+    commands = "demo,info,run,dump,check,export,matmul,bench"
+    assert f"{{{commands}}}" in cli("")[1]
+    assert all(cli(f"{command} --help")[0] == 0 for command in commands.split(","))
     assert cli("--version")[1] == f"lowp {lowp.__version__}\n"
 
 

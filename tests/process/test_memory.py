@@ -44,8 +44,9 @@ def test_memory_stays_flat():
     a, b, out = np.ones((2, 32), np.uint8), WEIGHTS[:32, :32], np.empty((2, 32), np.int32)
     layer, overflowing = lowp.prepare(b), lowp.prepare(b, bias=[-(2**31)] * 32)
 
-    def work(rounds):
-        for turn in range(rounds):
+    def growth(turns):
+        before = resident_bytes()
+        for turn in turns:
             lowp.prepare(b)
             for _ in range(4):
                 layer(a)
@@ -56,11 +57,12 @@ def test_memory_stays_flat():
             if turn % 10 == 0:  # shapes that never repeat
                 layer(ones(turn, 0, 32))
                 lowp.matmul(ones(turn, 0, 32), b)
+        return resident_bytes() - before
 
-    work(1000)
-    before, references = resident_bytes(), [sys.getrefcount(array) for array in (a, b, out)]
-    work(10_000)
-    assert resident_bytes() - before < 512 << 10
+    growth(range(1000))
+    references = [sys.getrefcount(array) for array in (a, b, out)]
+    # A leak shows in every stretch. The system's own paging can add to any one of them.
+    assert min(growth(range(first, first + 3000)) for first in (1000, 4000, 7000)) < 128 << 10
     assert [sys.getrefcount(array) for array in (a, b, out)] == references
 
 
