@@ -40,10 +40,12 @@ def _in_order(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, Ten
         if tensor not in done and tensor not in simpler and (other := simplified(tensor)) is not tensor:
             simpler[tensor] = other
         sources = [simpler[tensor]] if tensor in simpler else tensor.inputs
-        if waiting := [source for source in sources if source not in done]:
+        waiting = [source for source in sources if source not in done]
+        if len(waiting) > 1:
             # A tensor that simplifying has made has no depth, and counts as the deepest.
-            deepest_first = sorted(waiting, key=lambda source: -depths.get(source, len(depths)))
-            stack.extend(reversed(deepest_first))
+            waiting.sort(key=lambda source: -depths.get(source, len(depths)))
+        if waiting:
+            stack.extend(reversed(waiting))
         else:
             done[stack.pop()] = None
     return list(done), simpler
