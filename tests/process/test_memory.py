@@ -59,10 +59,10 @@ def test_memory_stays_flat():
                 lowp.matmul(ones(turn, 0, 32), b)
         return resident_bytes() - before
 
-    growth(range(1000))
+    growth(range(9000))  # which fills the bounded caches
     references = [sys.getrefcount(array) for array in (a, b, out)]
-    # A leak shows in every stretch. The system's own paging can add to any one of them.
-    assert min(growth(range(first, first + 3000)) for first in (1000, 4000, 7000)) < 128 << 10
+    # A leak shows in both stretches. The system's own paging can add to either.
+    assert min(growth(range(first, first + 3000)) for first in (9000, 12_000)) < 128 << 10
     assert [sys.getrefcount(array) for array in (a, b, out)] == references
 
 
