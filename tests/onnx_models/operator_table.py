@@ -233,6 +233,11 @@ RESIZING = [
         for target in [(SCALES[0],), (SCALES[1],), (SCALES[2],), (floats(), ints(2, 4, 1, 9))]
     ),
     *(
+        case("Resize", IMAGE, floats(), scales, mode="cubic", cubic_coeff_a=-0.5, exclude_outside=excludes, first=11)
+        for scales in SCALES
+        for excludes in (0, 1)
+    ),
+    *(
         case("Resize", IMAGE, floats(), SCALES[0], nearest_mode=rounding, first=11)
         for rounding in ("floor", "ceil", "round_prefer_ceil")
     ),

@@ -46,6 +46,10 @@ CASES = {
         'up = Resize(x, "", more) down = Resize<mode = "linear">(up, "", less) y = CumSum(down, two)',
         {"more": np.float32([1, 1, 300]), "less": np.float32([1, 1, 1 / 300]), "two": np.int64(2)},
     ),
+    "cubic": (
+        'image = Unsqueeze(x, first) y = Resize<mode = "cubic">(image, "", scales)',
+        {"first": ints(0), "scales": np.float32([1, 1, 0.5, 1.5])},
+    ),
     "spectrum": (
         "signal = Flatten<axis = 2>(x) y = STFT(signal, step, window)",
         {"step": np.int64(3), "window": normal(8)},

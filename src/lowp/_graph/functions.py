@@ -275,6 +275,31 @@ def resize_linear(x: Tensor, positions: Any, axis: int) -> Tensor:
     return fma(high - low, build.reshape(clipped - below.cast(FLOAT32), (-1, *[1] * (x.ndim - 1 - axis))), low)
 
 
+def resize_cubic(x: Tensor, positions: Tensor, axis: int, slope: float, excludes_outside: bool) -> Tensor:
+    """Floats interpolated along `axis` by Keys' kernel, whose slope one element from its centre is `slope`.
+
+    A tap outside the axis reads its end, unless `excludes_outside` gives that tap's weight to the others.
+    """
+    last = size_as_tensor(x.shape[axis] - 1, FLOAT32)
+    below = apply("floor", positions)
+    weights, values = [], []
+    for step in (-1, 0, 1, 2):
+        place = below + step
+        distance = abs(place - positions)
+        if step in (0, 1):
+            weight = (distance * (slope + 2) - (slope + 3)) * distance * distance + 1
+        else:
+            weight = (((distance - 5) * distance + 8) * distance - 4) * slope
+        if excludes_outside:
+            weight = select(place < 0, 0, select(place > last, 0, weight))
+        weights.append(build.reshape(weight, (-1, *[1] * (x.ndim - 1 - axis))))
+        values.append(build.gather(x, clip(place, 0, last).cast(INT32), axis))
+    total = weights[0] * values[0]
+    for weight, value in zip(weights[1:], values[1:], strict=True):
+        total = fma(weight, value, total)
+    return total / sum(weights[1:], weights[0]) if excludes_outside else total
+
+
 class _Phase(NamedTuple):
     """Along one axis, the plain convolution that gives every `stride`-th result of a transposed one."""
 

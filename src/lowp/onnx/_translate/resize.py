@@ -1,4 +1,4 @@
-"""Nearest and linear Resize, and Upsample, one axis at a time."""
+"""Nearest, linear and cubic Resize, and Upsample, one axis at a time."""
 
 from __future__ import annotations
 
@@ -111,18 +111,24 @@ def _is_nearest(node: Node, *_: Any) -> bool:
     return node.attribute("mode", "nearest") == "nearest" and _is_plain(node)
 
 
+def _cubic(node: Node) -> Callable[[Tensor, Tensor, int], Tensor]:
+    slope, excludes_outside = node.attribute("cubic_coeff_a", -0.75), bool(node.attribute("exclude_outside"))
+    return partial(functions.resize_cubic, slope=slope, excludes_outside=excludes_outside)
+
+
 @translates("Resize", "Upsample", keeps_codes=_is_nearest)
 def resize(node: Node, x: Value, *inputs: Any) -> Value:
-    is_linear = node.attribute("mode") == "linear" and _is_plain(node)
-    if not is_linear and not _is_nearest(node):
+    mode = node.attribute("mode", "nearest")
+    modes = ("nearest", "linear", "cubic") if x.dtype == FLOAT32 else ("nearest", "linear")
+    if mode not in modes or not _is_plain(node):
         raise NoGraphForm
     scales, targets, *_ = *(inputs if _is_early(node) else inputs[1:]), None, None
     coordinates = _coordinates(node)
     stretches = list(_stretches(node, x, scales, targets))
-    if is_linear:
-        y = tensor(x).cast(FLOAT32)
+    if mode != "nearest":
+        y, interpolate = tensor(x).cast(FLOAT32), _cubic(node) if mode == "cubic" else functions.resize_linear
         for stretch in stretches:
-            y = functions.resize_linear(y, stretch.positions(coordinates), stretch.axis)
+            y = interpolate(y, stretch.positions(coordinates), stretch.axis)
         return y.cast(x.dtype)
     for stretch in stretches:
         rounding = node.attribute("nearest_mode", "round_prefer_floor")
