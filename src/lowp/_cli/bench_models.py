@@ -15,6 +15,7 @@ from lowp._cli import bench_options, files
 from lowp._model_files import open_session
 
 PEERS = [name for name in RUNTIMES if name != "lowp"]
+_MOST_INPUTS_NAMED = 4  # a language model has two for each layer
 _MARKS = {True: " ", False: "*", None: "?"}
 
 
@@ -79,7 +80,9 @@ def _print_table(report: dict[str, Any]) -> None:
         _print_figures(rows, "peak MiB", partial(_load_cell, key="peak_bytes", unit=2**20))
     print()
     for row in rows:
-        shapes = (f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in row["inputs"].items())
+        shapes = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in row["inputs"].items()]
+        if len(shapes) > _MOST_INPUTS_NAMED:
+            shapes[_MOST_INPUTS_NAMED:] = [f"and {len(shapes) - _MOST_INPUTS_NAMED} more"]
         takes = "takes sizes that change, such as" if row["sizes_change"] else "takes"
         print(f"{row['model']} {takes} {', '.join(shapes) or 'no input'}.")
         for name, reason in row["refusals"].items():
