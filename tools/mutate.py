@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,8 +49,12 @@ MUTATIONS = [
             "floor rounding: to nearest": ("((1 << shift) >> 1) & -self.parcel.ties_away", "(1 << shift) >> 1"),
             "nearest rounding: ties up": (" + ((product & -half) >> 63)", ""),
             "away rounding: truncates": ("(scaled + scaled).to(I32) - scaled.to(I32)", "scaled.to(I32)"),
-            "dequantize: rounds a sum twice": ("sums.to(F32) * scale +", "sums.to(F64).to(F32) * scale +"),
         },
+    ),
+    *_in(
+        "_cpu/ops/stage.py",
+        f"{_STAGES} -kfloat_stages",
+        {"dequantize: rounds a sum twice": ("sums.to(F32) * scale +", "sums.to(F64).to(F32) * scale +")},
     ),
     *_in(
         "_cpu/isa/base.py",
@@ -208,7 +213,7 @@ MUTATIONS = [
     ),
     *_in(
         "_cpu/ops/block_product/dots.py",
-        _BLOCKS,
+        f"{_BLOCKS} -kavx2",
         {"blocks: one 16-bit sum too many": ("(self._count + 1) * self", "self._count * self")},
     ),
     *_in(
@@ -246,23 +251,23 @@ def _run_tests(tests: Iterable[str], replaced: dict[str, str]) -> tuple[int, str
     if _ON_ARM in command:
         command = [sys.executable, "tools/emulate", "cortex-a76", *command[1:], "--noconftest"]
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(PACKAGE, Path(folder, "lowp"), ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(PACKAGE, Path(folder, "lowp"))
         for file, text in replaced.items():
             Path(folder, "lowp", file).write_text(text)
         run = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": folder}, capture_output=True, text=True)
-    failures = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    failures = re.findall(r"^FAILED (.*?)(?: - .*)?$", run.stdout, re.MULTILINE)
     return run.returncode, failures[0] if failures else f"exit status {run.returncode}"
 
 
 def _try(mutation: Mutation) -> tuple[bool, str]:
-    """Whether a test caught the mutation, and how it went."""
+    """Whether a test caught the mutation, and then that test, or else what happened."""
     sound = (PACKAGE / mutation.file).read_text()
     if sound.count(mutation.sound) != 1:
         return False, f"OUT OF DATE: {mutation.file} must hold {mutation.sound!r} once"
     status, failure = _run_tests(
         mutation.tests.split(), {mutation.file: sound.replace(mutation.sound, mutation.broken)}
     )
-    return (True, f"caught by {failure}") if status == _TESTS_FAILED else (False, f"NOT CAUGHT ({failure})")
+    return (True, failure) if status == _TESTS_FAILED else (False, f"NOT CAUGHT ({failure})")
 
 
 def main() -> int:
@@ -272,17 +277,19 @@ def main() -> int:
     chosen = [mutation for mutation in MUTATIONS if text in mutation.name]
     if not chosen:
         parser.error(f"no mutation's name holds {text!r}")
-    tests = {test for mutation in chosen for test in mutation.tests.split() if not test.startswith("-")}
-    for group in filter(None, (tests - {_ON_ARM}, tests & {_ON_ARM})):
-        status, failure = _run_tests(group if _ON_ARM in group else ["-n", "auto", *group], {})
-        if status:
-            print(f"the tests fail before any mutation: {failure}", file=sys.stderr)
-            return 1
-    missed = 0
+    missed, catchers = 0, set()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for mutation, (caught, outcome) in zip(chosen, pool.map(_try, chosen), strict=True):
-            missed += not caught
-            print(f"{mutation.name:38} {outcome}", flush=True)
+            print(f"{mutation.name:38} {'caught by ' * caught}{outcome}", flush=True)
+            if caught:
+                catchers.add(outcome)
+            else:
+                missed += 1
+        groups = [sorted(group) for group in (catchers - {_ON_ARM}, catchers & {_ON_ARM}) if group]
+        for status, failure in pool.map(lambda group: _run_tests(group, {}), groups):
+            if status:
+                print(f"the tests fail with no mutation too: {failure}", file=sys.stderr)
+                return 1
     print(f"{len(chosen) - missed} of {len(chosen)} mutations were caught")
     return 1 if missed else 0
 

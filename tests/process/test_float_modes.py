@@ -5,6 +5,7 @@ import platform
 import sys
 import warnings
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import oracle
@@ -63,10 +64,14 @@ def test_results_are_the_same_in_any_mode_and_after_it(name):
         assert list(map(np.array_equal, found, expected)) == [True] * len(expected)
 
 
+@pytest.mark.skipif(find_spec("onnx") is None, reason="needs onnx")
 @pytest.mark.parametrize("name", MODES)
 @in_child
 def test_a_session_and_its_stored_plans_are_the_same_in_any_mode(name):
-    parser, onnx = pytest.importorskip("onnx.parser"), pytest.importorskip("lowp.onnx")
+    from onnx import parser
+
+    from lowp import onnx
+
     model = parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
         g (float[4] x, double[4] wide) => (float[4] y, double[4] z)
