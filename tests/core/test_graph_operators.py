@@ -157,13 +157,6 @@ def test_attention_and_products_deeper_than_a_panel(kernel, machine, cores):
         check_product(draw, a, np.asfortranarray(b))
 
 
-def test_a_few_rows_stream_weights_that_no_cache_holds(kernel, machine):
-    machine(1, l2_bytes=2**14)
-    draw = Draw(0)
-    for m, k, n in (1, 37, 211), (9, 33, 240):
-        check_product(draw, *(draw.fractions(shape).astype(F32) for shape in ((m, k), (k, n))))
-
-
 def test_each_step_of_a_product_rounds_once(kernel):
     # The exact sum is just under a tie, which it would become in float64.
     a, b = np.array([[1 + 2**-23, 1 + 2**-23]], F32), np.array([[1], [2**-24 - 2**-47]], F32)

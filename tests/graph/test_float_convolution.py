@@ -13,8 +13,9 @@ from lowp._cpu import memory
 from lowp._graph import build, reference
 from lowp._graph.model import Model
 from lowp._graph.operators.float_convolution import float_convolution
+from lowp._graph.operators.float_layer import FloatLayer, with_weights_packed
 from lowp._graph.sizes import Trace
-from lowp._graph.tensor import placeholder
+from lowp._graph.tensor import constant, placeholder
 
 CASES = {
     "pointwise": ((70, 1, 1, 9), {"bounds": (0, 1.5)}),
@@ -98,3 +99,22 @@ def test_it_takes_in_the_pad_before_it_and_the_map_after_it(machine, name):
         feeds[source] = rng.standard_normal(source.shape, np.float32)
     np.testing.assert_array_equal(model.run(*feeds.values())[0], reference.run([z], feeds, {})[0])
     assert len(model.explain(*feeds.values())) == 1
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 1, 3)], ids=str)
+def test_a_product_by_large_weights_is_packed_and_keeps_its_bits(kernel, machine, leading):
+    machine(3)
+    rng, trace = np.random.default_rng(3), Trace()
+    w = rng.standard_normal((2700, 50), np.float32)
+    w[:, 0] = -(2.0**-100)
+    x = placeholder("x", (*leading, len(w), trace.symbol("rows", 5)), np.float32)
+    transposed = build.transpose(x, (*range(len(leading)), x.ndim - 1, x.ndim - 2))
+    model = Model([x], [y := build.matmul(transposed, constant(w))], trace)
+    assert isinstance(with_weights_packed(y).inputs[0].op, FloatLayer)
+    for rows in 7, 1, 0:
+        columns = rng.standard_normal((*leading, len(w), rows), np.float32)
+        if rows == 7:  # results of -0.0, NaN and infinity
+            columns[..., 0], columns[..., 0, 1], columns[..., 0, 2] = 2.0**-100, np.nan, np.inf
+        (found,), (defined,) = model.run(columns), reference.run([y], {x: columns}, {"rows": rows})
+        np.testing.assert_array_equal(found, defined, strict=True)
+        np.testing.assert_array_equal(np.signbit(found[defined == 0]), np.signbit(defined[defined == 0]))

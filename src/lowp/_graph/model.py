@@ -12,6 +12,7 @@ from lowp._cache import Cache
 from lowp._cpu import models as cpu
 from lowp._graph import ops
 from lowp._graph.lowering import Lowering
+from lowp._graph.operators.float_layer import with_weights_packed
 from lowp._graph.rewriting import rewritten, with_sizes
 from lowp._graph.schedule import Schedule
 from lowp._graph.sizes import Size, Trace, bind, is_fixed
@@ -119,6 +120,7 @@ class Model:
         if substitute := self._trace.substitution():
             tensors = rewritten(tensors, partial(with_sizes, substitute))
         tensors = rewritten(tensors, _with_constant_product_folded)
+        tensors = rewritten(tensors, with_weights_packed)
         return Schedule(tensors[: len(self.inputs)], tensors[len(self.inputs) :], in_place)
 
 

@@ -19,7 +19,6 @@ _PANEL_BYTES = 32768
 _MOST_ROWS = 256
 _MOST_COLUMNS = 1024
 _LEAST_ROWS_TO_PACK = 24  # fewer read B where it lies, if they can
-_STREAMED_ROWS = 16  # of a B that comes from memory, since prefetchers follow only a few rows; tuned on Zen 5
 _CYCLES_PER_MATRIX = 200
 _QUAD = 4  # floats in 128 bits, within which every CPU shuffles quickly
 
@@ -193,9 +192,7 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
     blocks = split(cycles, machine.threads, path.matrices, *cuts, by_columns=n >= 4 * panel_columns, polls_enough=True)
     rows = blocks.rows
     row_bytes = F32.size * smaller(round_up(n, isa.lanes), panel_columns)
-    reads_b_in_place = (b.layout.column_stride == F32.size) & (rows < _LEAST_ROWS_TO_PACK)
-    is_streamed = reads_b_in_place & (F32.size * k * n > machine.l2_bytes) & (n >= 4 * panel_columns)
-    depth = even_part(k, where(is_streamed, _STREAMED_ROWS, _PANEL_BYTES // row_bytes))
+    depth = even_part(k, _PANEL_BYTES // row_bytes)
     job = MatMulJob(
         grid=blocks.grid(MatMulAxis, path.axes),
         a=a.start,
@@ -208,7 +205,7 @@ def lower(isa: Isa, machine: Machine, a: Array, b: Array, out: Array) -> list[Di
         out_stride=path.row_strides["out"],
         k=k,
         slice_depth=depth,
-        may_read_b_in_place=reads_b_in_place,
+        may_read_b_in_place=(b.layout.column_stride == F32.size) & (rows < _LEAST_ROWS_TO_PACK),
         panel=Scratch(depth * row_bytes),
         edge=Scratch(where(n % isa.lanes, rows * row_bytes, 0)),
     )

@@ -72,6 +72,7 @@ class FloatConvolution(Operator):
     bounds: tuple[float, float]
     is_fused: bool
     sized = ("window",)
+    title = "float convolution"  # in `explain`
 
     def define(self, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         window, depth = self.window, self.w.shape[3]
@@ -90,7 +91,7 @@ class FloatConvolution(Operator):
     def prepare(self, kernel: Kernel, tensor: Tensor) -> Native:
         filters = FloatFilters(kernel.isa, self.w, self.groups, self.bias, self.bounds, self.is_fused)
         key = filters.form, form(self.sizes)
-        return Native("float convolution", partial(filters.lower, self.window), key, filters.constants)
+        return Native(self.title, partial(filters.lower, self.window), key, filters.constants)
 
     def contiguous_axis(self, number: int) -> int:
         return -1
