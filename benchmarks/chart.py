@@ -1,4 +1,4 @@
-"""Draws the README's chart from a report: `lowp bench --json | python benchmarks/chart.py docs/speed.svg`."""
+"""Draws the chart of products from a report: `lowp bench --json | python benchmarks/chart.py docs/speed.svg`."""
 
 import argparse
 import json
