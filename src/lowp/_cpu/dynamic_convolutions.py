@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class DynamicConvolution(IntegerProduct):
     def __init__(
         self, kernel: Kernel, dtype: np.dtype, w: np.ndarray, window: Window, w_zero_point: Any, bias: Any, stage: Stage
     ) -> None:
-        matrix = w.reshape(len(w), -1).T
+        matrix = w.reshape(len(w), math.prod(w.shape[1:])).T
         super().__init__(kernel, ArraySpec((1, len(matrix)), dtype), matrix, None, w_zero_point, bias, stage)
         self._window, self._matrix_shape = window, matrix.shape
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
@@ -71,7 +72,8 @@ class FilterStore:
 
     def centred_rows(self) -> np.ndarray:
         """A row for each output channel."""
-        return self.centred().reshape(self.out_channels, -1)
+        centred = self.centred()
+        return centred.reshape(self.out_channels, math.prod(centred.shape[1:]))  # either may be 0
 
     @cached_property
     def centred_range(self) -> tuple[int, int]:
