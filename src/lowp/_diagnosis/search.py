@@ -62,12 +62,13 @@ class Search:
         self._all_rows = np.arange(len(exact))
         self._own = roundings.own_rounding(stage) if isinstance(stage, CodeStage) else ANY
         self._best: dict[Cause, list[Suspect]] = {}
+        self._stage_forms = forms_of(stage, scale, self._all_rows)
         plain = self._count(Suspect(""), self._all_rows, ROUNDINGS)
         self.wrong = {(rounding, ""): counts for rounding, counts in plain.items()}
         if np.array_equal(found, expected):
             return
         self._sample = sample = _sample(found, expected)
-        self._own_form = forms_of(stage, scale, sample, [self._own])[self._own][0]
+        self._plain_on_sample = self._count(Suspect(""), sample, ROUNDINGS)
         failing = [rounding for rounding, counts in plain.items() if counts.any()]
         self._try(list(stage_faults.short_multipliers(stage, scale)), [name for name in failing if name != "q15"])
         if len(failing) < len(plain):  # no other fault can pass for a rounding
@@ -102,9 +103,11 @@ class Search:
         return sums, suspect.results(rows) if suspect.results else self._found[rows]
 
     def _forms(self, suspect: Suspect, rows: np.ndarray, names: Iterable[str]) -> dict[str, list[Form]]:
-        if suspect.stage is None:
-            return forms_of(self._stage, self._scale, rows, names)
-        return forms_of(suspect.stage, suspect.scale, rows, names)
+        if suspect.stage is not None:
+            return forms_of(suspect.stage, suspect.scale, rows, names)
+        if isinstance(self._stage, CodeStage):  # whose forms are slow to make, and the same for any rows
+            return {name: self._stage_forms[name] for name in names}
+        return forms_of(self._stage, self._scale, rows, names)
 
     def _count(self, suspect: Suspect, rows: np.ndarray, names: Iterable[str]) -> dict[str, np.ndarray]:
         """By rounding, the wrong results in each column. Each channel's scale may be held in its own precision."""
@@ -120,24 +123,20 @@ class Search:
         exact, distances = self._exact[self._sample], {}
         for index, suspect in enumerate(suspects):
             sums, results = self._sums_and_results(suspect, self._sample)
-            if suspect.stage is not None:
-                form = self._forms(suspect, self._sample, [self._own])[self._own][0]
-            elif suspect.results or not np.array_equal(sums, exact):
-                form = self._own_form
-            else:
+            if suspect.stage is None and not suspect.results and np.array_equal(sums, exact):
                 continue
+            form = self._forms(suspect, self._sample, [self._own])[self._own][0]
             errors = np.abs(form(sums).astype(float) - results)
             distances[index] = np.count_nonzero(errors > 1), errors.sum()
         return [suspects[index] for index in sorted(sorted(distances, key=distances.__getitem__)[:_CLOSEST_KEPT])]
 
     def _try(self, suspects: list[Suspect], names: list[str]) -> None:
         """On all rows, those suspects of one fault that fit the sample, or else the one that comes nearest."""
-        plain = self._count(Suspect(""), self._sample, names)
         helping = {
             (index, rounding): counts.sum()
             for index, suspect in enumerate(suspects)
             for rounding, counts in self._count(suspect, self._sample, names).items()
-            if counts.sum() < plain[rounding].sum() or not counts.any()
+            if counts.sum() < self._plain_on_sample[rounding].sum() or not counts.any()
         }
         chosen = [pair for pair, wrong in helping.items() if not wrong]
         if helping and not chosen:

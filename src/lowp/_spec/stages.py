@@ -228,8 +228,8 @@ class FixedPoint(CodeStage):
         multiplier, exponent = multiplier >> carry, exponent + carry
         least = _least_shift(options.get("rounding"))
         tiny, huge = exponent < -31, exponent > -least
-        multiplier = np.select([tiny, huge], [0, 2**31 - 1], multiplier)
-        return cls(multiplier, np.select([tiny, huge], [0, least], -exponent), **options)
+        multiplier = np.where(tiny, 0, np.where(huge, 2**31 - 1, multiplier))
+        return cls(multiplier, np.where(tiny, 0, np.maximum(-exponent, least)), **options)
 
     def reference(self, acc: ArrayLike) -> np.ndarray:
         sums, shift = self._checked_sums(acc), self.right_shift
