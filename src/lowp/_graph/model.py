@@ -119,8 +119,7 @@ class Model:
         tensors = [*self.inputs, *self.outputs]
         if substitute := self._trace.substitution():
             tensors = rewritten(tensors, partial(with_sizes, substitute))
-        tensors = rewritten(tensors, _with_constant_product_folded)
-        tensors = rewritten(tensors, with_weights_packed)
+        tensors = rewritten(tensors, lambda tensor: with_weights_packed(_with_constant_product_folded(tensor)))
         return Schedule(tensors[: len(self.inputs)], tensors[len(self.inputs) :], in_place)
 
 
