@@ -13,7 +13,7 @@ from lowp._cpu.journal import Journal
 from lowp._cpu.runtime import threads
 
 pytest.register_assert_rewrite("oracle", "problems")
-_MODELS = {name for name in isa_models.testable() if name not in lowp.kernels()}
+_OTHER_KERNELS = set(isa_models.testable()) - {lowp.kernels()[0]}
 
 # Seeded, and with no deadline: the first example of a test may compile a kernel.
 settings.register_profile(
@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 def pytest_itemcollected(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    if any(isinstance(value, str) and value in _MODELS for value in values):
+    if any(isinstance(value, str) and value in _OTHER_KERNELS for value in values):
         item.add_marker("other_cpus")
 
 
