@@ -85,9 +85,10 @@ def _quantize(
         return isa.fma(isa.fma(estimate, negated, x), reciprocal, estimate)
 
     is_ordinary = (scale > _ORDINARY_SCALES[0]) & (scale < _ORDINARY_SCALES[1])
-    with row.code.when(is_ordinary):
+    ordinary, extreme = row.code.either(is_ordinary)
+    with ordinary:
         write(by_reciprocal)
-    with row.code.when(~is_ordinary):
+    with extreme:
         write(lambda x: x / scale)
     return None
 
