@@ -93,6 +93,18 @@ def test_it_is_packed_only_where_it_wins_and_then_takes_the_stated_memory():
     assert 8 * w.nbytes <= conv.nbytes - without < 8.5 * w.nbytes
 
 
+@pytest.mark.parametrize(
+    ("channels", "lead", "is_chosen"), [(256, 1.2, True), (512, 1.2, False), (512, 1.8, True), (256, 0.9, False)]
+)
+def test_bulky_weights_need_a_clear_lead(monkeypatch, slices, channels, lead, is_chosen):
+    others = 10**9  # beside this, reading the weights costs nothing
+    monkeypatch.setattr(choice, "gathering_cycles", lambda *_: others)
+    monkeypatch.setattr(winograd.WinogradForm, "cycles", lambda *_: round(others / lead))
+    x, w = np.ones((1, 4, 4, channels), np.int8), np.ones((channels, 3, 3, channels), np.int8)
+    assert (lowp.prepare_conv2d(w)(x) == 9 * channels).all()
+    assert bool(slices) == is_chosen
+
+
 def test_transformed_weights_past_the_limit_are_never_made():
     words = kernels.best().microkernels[kernels.WORDS]
     assert winograd.WinogradForm(words, 512, 512).is_possible

@@ -31,6 +31,8 @@ ONCE = 4  # `conv2d` has to make them too
 
 _MOST_THIN_WEIGHTS = 1024  # up to here, a 1x1 convolution is quicker direct than on arranged rows. From Zen 3.
 _LARGEST_BYTE = 255
+# Winograd's weights are eight times the bytes. Past this size, only a clear lead in speed is worth that memory.
+_BULKY_BYTES, _LEAD_FOR_BULK = 8 << 20, 1.5
 
 
 class _Algorithm(NamedTuple):
@@ -130,4 +132,6 @@ def _winograd(call: ConvolutionCall, use: float) -> Iterator[_Algorithm]:
     unproved = winograd.WinogradForm(micro, filters.channels, filters.out_channels)
     if channels_are_adjoining_bytes and unproved.is_possible:
         cycles = unproved.cycles(_out_shape(call)) + use * unproved.packed_bytes
+        if unproved.packed_bytes > _BULKY_BYTES:
+            cycles *= _LEAD_FOR_BULK
         yield _Algorithm(cycles, partial(as_winograd, call, unproved))
