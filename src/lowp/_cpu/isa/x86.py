@@ -79,8 +79,6 @@ class X86(Isa):
         return concatenate([look_up(table, part) for part in whole.split(32)])[: indices.type.lanes]
 
     def look_up_nibbles(self, table: Value, indices: Value) -> Value:
-        if ("avx512bw" if self.lanes == 16 else "avx2") not in self.features:
-            return super().look_up_nibbles(table, indices)
         entries = concatenate([table.load(I8 * 16, constant=True)] * (self.vector_bytes // 16))
         return table.code.call(self._intrinsic("pshuf.b"), indices.type, entries, indices)
 
